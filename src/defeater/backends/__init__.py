@@ -1,0 +1,1 @@
+"""Models behind one interface: items and arms in, arrays out."""

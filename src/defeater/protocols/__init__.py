@@ -1,0 +1,1 @@
+"""The phases of each kind of study, and the arms that each asks for."""

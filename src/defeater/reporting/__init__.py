@@ -1,0 +1,1 @@
+"""Verdicts and records, shown in the terminal and as HTML."""

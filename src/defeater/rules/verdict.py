@@ -1,0 +1,61 @@
+"""What every rule returns."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Outcome(StrEnum):
+    PASS = "PASS"
+    FAIL = "FAIL"
+    INCONCLUSIVE = "INCONCLUSIVE"
+    INVALID = "INVALID"
+    NOT_RUN = "NOT RUN"
+
+
+class Result(StrEnum):
+    MET = "met"
+    REFUTED = "refuted"
+    OPEN = "open"
+    NOT_MEASURED = "not measured"
+    NOT_APPLICABLE = "not applicable"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One criterion, judged."""
+
+    id: str
+    name: str
+    result: Result
+    value: float | None = None
+    threshold: float | None = None
+    lower: float | None = None  # one-sided bounds on the value, where the criterion has them
+    upper: float | None = None
+    needs: str = ""  # what must hold, such as "lower bound >= 1"
+    note: str = ""  # what was seen, in plain words; for an open criterion, what would settle it
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str  # one or two plain sentences
+    failed: list[str] = field(default_factory=list)
+    criteria: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # assumptions and caveats that travel with the outcome
+    details: dict[str, Any] = field(default_factory=dict)  # figures particular to a kind of study, as plain JSON
+
+    def as_json(self) -> dict[str, Any]:
+        """One flat document: the details stand beside the common fields."""
+        document = asdict(self)
+        return _finite(document.pop("details") | document)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(part) for part in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Sparse dictionaries: their file formats, their training and their comparison."""
