@@ -1,0 +1,1 @@
+"""Timings, each beside the fastest other way of doing the same job."""
