@@ -32,3 +32,14 @@ class MeasuredArm:
 class Effects:
     arms: Sequence[MeasuredArm]  # controls in their sealed order
     planned_controls: int | None = None  # more than were measured if the run stopped early; None: all are here
+
+    def one(self, role: Role) -> MeasuredArm | None:
+        return next((arm for arm in self.arms if arm.role == role), None)
+
+    @property
+    def feature(self) -> MeasuredArm:
+        return next(arm for arm in self.arms if arm.role == "feature")
+
+    @property
+    def controls(self) -> list[MeasuredArm]:
+        return [arm for arm in self.arms if arm.role == "control"]

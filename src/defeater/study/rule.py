@@ -15,9 +15,14 @@ class Rule(Section):
     tolerance: Positive | None = None  # strict; None: a tenth of min_effect
     seed: Seed = 0  # classic: draws the sign flips
 
+    @property
+    def seed_minimum(self) -> float:
+        return self.min_effect / 2 if self.min_seed_effect is None else self.min_seed_effect
+
+    @property
+    def zero_tolerance(self) -> float:
+        return self.tolerance or self.min_effect / 10
+
     def resolved(self) -> "Rule":
         """The same rule with every default written out, as a lock holds it."""
-        per_seed = self.min_effect / 2 if self.min_seed_effect is None else self.min_seed_effect
-        return self.model_copy(
-            update={"min_seed_effect": per_seed, "tolerance": self.tolerance or self.min_effect / 10}
-        )
+        return self.model_copy(update={"min_seed_effect": self.seed_minimum, "tolerance": self.zero_tolerance})
