@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from defeater.record.pins import Pin
 from defeater.study.section import Section
 
@@ -33,9 +35,10 @@ class Lock(Section):
     inputs: dict[str, Input]  # by field
     items: str  # SHA-256 of the items as they were read
     pins: dict[str, Pin]  # by field
-    sae: dict[str, Any] | None  # the conventions under which its file is read
+    saes: dict[str, dict[str, Any]]  # by field: the conventions under which each SAE file is read
     private: str | None  # the commitment to private.toml
     amendment: Amendment | None = None
+    exploratory: list[str] = Field(default_factory=list)  # the settings in which this run departs from its study
 
 
 def commitment(salt: bytes, content: bytes) -> str:

@@ -15,11 +15,12 @@ from defeater.errors import ChangedError, InputError, blaming
 from defeater.record.files import inside, json_bytes, sha256
 from defeater.record.journal import JOURNAL, RECORD, RESTORE, Entry, Journal
 from defeater.record.lock import FORMAT, LOCK, Lock, renamed
-from defeater.study.base import HELD_OUT, STUDY_FILE, Study
-from defeater.study.item import Item
+from defeater.study.base import HELD_OUT, Study
+from defeater.study.item import Item, fingerprint
 from defeater.study.load import parse_study, validated
 
 RECEIPT = "receipt.json"
+EXPLORATORY = "exploratory"  # holds one record for each exploratory run
 ITEMS, PLACES, SALT = "items.json", "places.json", "salt"
 
 # JSON values and arrays by name. Under a key that is a file name, bytes or a Path to copy: see `Record.file`.
@@ -57,6 +58,11 @@ class Record:
     @property
     def finished(self) -> bool:
         return self.journal.entries[-1].event == "finish"
+
+    @property
+    def base(self) -> Path:
+        """The folder that the study's paths are relative to."""
+        return self.folder.resolve().parents[1] if self.lock.exploratory else self.folder
 
     @cached_property
     def lock(self) -> Lock:
@@ -101,6 +107,13 @@ class Record:
             self._append("open", HELD_OUT, {})
         return self._splits[HELD_OUT]
 
+    def size(self, split: str) -> int:
+        return len(self._splits[split])
+
+    def held_out_fingerprints(self) -> frozenset[str]:
+        """Enough to keep the held-out items out of training, and no more."""
+        return frozenset(fingerprint(item.prompt) for item in self._splits[HELD_OUT])
+
     def has(self, name: str) -> bool:
         return any(entry.name == name for entry in self.entries)
 
@@ -118,7 +131,7 @@ class Record:
         return inside(self.folder, self.own(f"{step}/{name}"))
 
     def step(self, name: str, compute: Callable[[], Mapping[str, Any]], event: str = "step") -> Step:
-        """Compute it and record it, unless it is on record. Either way it is read back, so a resumed run is the same."""
+        """Compute and record it, unless it is on record. It is always read back, so a resumed run sees the same."""
         if not self.has(name):
             self._append(event, name, self._files(name, compute()))
         return self.read(name)
@@ -139,7 +152,7 @@ class Record:
         receipt = {
             "format": FORMAT,
             "lock": manifest[LOCK],
-            "study": self.lock.inputs[STUDY_FILE].sha256,
+            "inputs": {field: frozen.sha256 for field, frozen in self.lock.inputs.items()},
             "items": self.lock.items,
             "journal": self.journal.head,
             "files": {path: digest for entry in self.entries[1:] for path, digest in entry.files.items()},

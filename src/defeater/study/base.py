@@ -32,6 +32,13 @@ class Study(Section):
     model: ModelSpec
     sae: SaeSpec | None = None
 
+    def models(self) -> dict[str, ModelSpec]:
+        """By field, as are the SAEs. Each is pinned."""
+        return {"model": self.model}
+
+    def saes(self) -> dict[str, SaeSpec]:
+        return {"sae": self.sae} if self.sae else {}
+
     def metrics(self) -> dict[str, Metric]:
         """By field. Those with a `source` are pinned."""
         return {}

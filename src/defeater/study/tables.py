@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,6 +16,7 @@ MAX_FILE_BYTES = 256 * 2**20
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_ROWS = 20
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,34 @@ class Row:
 class Table:
     columns: list[str]
     rows: list[Row]
-    separator: str
+    path: Path
+
+    def numbers(self, column: str) -> list[float | None]:
+        """A column's values, with None for an empty cell. The decimal mark is a point or a comma throughout."""
+        cells = [row.cells[column].strip().replace("\N{MINUS SIGN}", "-") for row in self.rows]
+        commas = [cell for cell in cells if "," in cell]
+        mixed = any("." in cell for cell in cells) or all(_THOUSANDS.fullmatch(cell) for cell in commas)
+        values: list[float | None] = []
+        for row, cell in zip(self.rows, cells, strict=True):
+            if "," in cell and mixed:
+                cause = f"the comma in {cell!r} could mark decimals or thousands"
+                raise InputError(
+                    cause, "Use a decimal point, and no grouping.", self.path, f"line {row.line}, {column}"
+                )
+            try:
+                values.append(float(cell.replace(",", ".")) if cell else None)
+            except ValueError:
+                cause = f"{cell[:40]!r} is not a number"
+                raise InputError(cause, "Write it like -1.25.", self.path, f"line {row.line}, {column}") from None
+        return values
+
+    def whole_numbers(self, column: str) -> list[int | None]:
+        values = self.numbers(column)
+        for row, value in zip(self.rows, values, strict=True):
+            if value is not None and not (value.is_integer() and 0 <= value < 2**53):
+                cause = f"{row.cells[column][:40]!r} is not a whole number from 0 up"
+                raise InputError(cause, "Write it like 12.", self.path, f"line {row.line}, {column}")
+        return [None if value is None else int(value) for value in values]
 
 
 def read_bytes(path: Path) -> bytes:
@@ -86,7 +115,7 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         raise InputError(
             f"it cannot be read as a table ({error})", fix, path, f"line {start + reader.line_num}"
         ) from None
-    return Table(names, rows, separator)
+    return Table(names, rows, path)
 
 
 def _lines_after(text: str, count: int) -> Iterator[str]:

@@ -1,0 +1,11 @@
+"""From a study's `[model]` table to its back end, importing only the one that it needs."""
+
+from importlib import import_module
+from types import ModuleType
+
+from defeater.study.model import ModelSpec
+
+
+def package(spec: ModelSpec) -> ModuleType:
+    """It offers `model_files(spec, offered)`, `scorer_files(metric, offered)` and `open_backend(spec, resources)`."""
+    return import_module(f"defeater.backends.{spec.kind}")

@@ -1,0 +1,131 @@
+"""What freezing refuses in a steering study, so that nothing bad is first met in mid-run."""
+
+from typing import TYPE_CHECKING
+
+from defeater.backends.interface import Readout, Score
+from defeater.errors import InputError, blaming
+from defeater.progress import log
+from defeater.protocols.bench import Bench
+from defeater.protocols.steering import design
+from defeater.rules.steering import obstacles
+from defeater.study.base import HELD_OUT
+from defeater.study.item import Item
+from defeater.study.items import refuse_overlap
+from defeater.study.language import Contrast, WordList
+from defeater.study.model import Metric
+from defeater.study.rule import Rule
+from defeater.study.steering import Controls, Steer, SteeringStudy
+from defeater.study.vectors import read_direction
+
+if TYPE_CHECKING:
+    from defeater.sae.dictionary import Dictionary
+
+
+def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> SteeringStudy:
+    study = bench.study
+    assert isinstance(study, SteeringStudy)
+    feature, rule = study.feature, study.rule.resolved()
+    steer, controls = (
+        design.resolved_steer(study.steer, study.model, study.metric),
+        design.resolved_controls(study.controls, rule),
+    )
+    if feature.vector is None and study.sae is None:
+        raise InputError("latents need an SAE", "Add [sae] with a `source`, or a [sae.train] recipe.", field="sae")
+    if feature.select:
+        if "discovery" not in items:
+            raise InputError("a selection rule needs items of its own", "Add discovery items.", field="items.discovery")
+        with blaming(field="feature.select"):
+            refuse_overlap({HELD_OUT: items[HELD_OUT], "discovery": feature.select.labelled(items["discovery"])[0]})
+
+    with blaming(field="feature.site"):
+        site = check_site(bench, feature.site)
+    if feature.vector:
+        read_direction(bench.base / feature.vector, bench.backend.width(site))
+    elif study.sae and study.sae.train:
+        _check_latents(feature.latents, study.sae.train.width, None)
+    else:
+        _check_latents(feature.latents, bench.sae.width, bench.sae)
+    check_items(bench, items, site, steer, study.metric)
+    if rule.name == "strict":
+        check_positive(bench, controls, study.metric, site, items[HELD_OUT])
+    if binding:
+        check_size(items, steer, controls, rule)
+    resolved = {
+        "feature": feature.model_copy(update={"site": site}),
+        "steer": steer,
+        "controls": controls,
+        "rule": rule,
+    }
+    return study.model_copy(update=resolved)
+
+
+def check_site(bench: Bench, declared: str | None) -> str:
+    """The canonical name of the declared site, or else of the SAE's own, once the SAE is known to fit it."""
+    sae = bench.sae if "sae" in bench.pins else None
+    own = sae.conventions.site if sae else None
+    if (name := declared or own) is None:
+        raise InputError(
+            "no site is given, and no SAE file names one", 'Give a module path, such as "transformer.h.8".'
+        )
+    site = bench.backend.resolve(name)
+    if sae is None:
+        return site
+    if sae.d_in != (width := bench.backend.width(site)):
+        cause = f"the SAE reads {sae.d_in} coordinates, and {site} has {width}"
+        raise InputError(cause, "Name an SAE that was trained at this site of this model.", field="sae.source")
+    for note in sae.conventions.notes:
+        log.warning("sae: %s", note)
+    return site
+
+
+def check_items(bench: Bench, items: dict[str, list[Item]], site: str, steer: Steer, metric: Metric) -> None:
+    neutral = design.for_reference(steer)
+    uses: dict[str, tuple[Steer, list[Readout]]] = dict.fromkeys(("calibration", HELD_OUT), (steer, [Score(metric)]))
+    uses["reference"] = neutral, [design.damage(neutral, metric)]
+    uses["discovery"] = neutral, []
+    warnings = []
+    for split, (edit, readouts) in uses.items():
+        if split in items and edit.positions is not None:
+            with blaming(field=f"items.{split}"):
+                warnings += bench.backend.check(items[split], edit.positions, readouts, site)
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+
+
+def check_positive(bench: Bench, controls: Controls, metric: Metric, site: str, held_out: list[Item]) -> None:
+    with blaming(field="controls.positive"):
+        if isinstance(controls.positive, str):
+            read_direction(bench.base / controls.positive, bench.backend.width(site))
+        elif controls.positive:
+            pair = [Item(f"positive-{number}", prompt) for number, prompt in enumerate(controls.positive, 1)]
+            refuse_overlap({HELD_OUT: held_out, "positive": pair[:1], "negative": pair[1:]})
+            bench.backend.check(pair, "all", [], site)
+        elif not isinstance(metric, Contrast | WordList):
+            raise InputError(
+                f"the strict rule needs an edit known to raise the score, and a {metric.kind} score has no gradient",
+                'Give two prompts, as positive = ["one that scores high", "one that scores low"], or a vector file.',
+            )
+
+
+def check_size(items: dict[str, list[Item]], steer: Steer, controls: Controls, rule: Rule) -> None:
+    assert steer.seeds and controls.count
+    admitting, judging = items["calibration"], items[HELD_OUT]
+    if design.on_reference(steer):
+        admitting, judging = design.reference_halves(items["reference"], rule)
+    sizes = len(design.units(items[HELD_OUT])), len(design.units(judging)), controls.count, len(steer.seeds)
+    for field, cause, fix in obstacles(rule, *sizes):
+        halved = " Half of the reference items serve calibration, so write twice that." * (field == "items.reference")
+        raise InputError(cause, fix + halved, field=field)
+    if rule.name == "strict" and len(design.units(admitting)) < 2:
+        raise InputError("one item gives no bound on collateral", "Give two or more.", field="items.calibration")
+
+
+def _check_latents(latents: tuple[int, ...], width: int, sae: "Dictionary | None") -> None:
+    for latent in latents:
+        if latent >= width:
+            fix = f"Choose ids from 0 to {width - 1}, or name the SAE that the id came from."
+            raise InputError(
+                f"this SAE has {width} latents, so {latent} is not one of them", fix, field="feature.latents"
+            )
+        if sae and not sae.directions[latent].any():
+            raise InputError(f"the direction of latent {latent} is zero", "Choose another.", field="feature.latents")

@@ -1,0 +1,72 @@
+"""From a steering study's record to its verdict."""
+
+from dataclasses import replace
+from typing import Any, TextIO
+
+from defeater.errors import ChangedError, InputError
+from defeater.protocols.steering.choices import Halt
+from defeater.protocols.steering.stored import Stored
+from defeater.record.journal import RESTORE
+from defeater.record.measurement import Measurement, is_measured, proofs, read_measurement
+from defeater.record.record import Record
+from defeater.rules import steering
+from defeater.rules.verdict import Verdict
+
+_NOTABLE_ROUNDING = 0.05
+_SHOWN_ITEMS = 3
+
+
+def judge(record: Record) -> Verdict:
+    stored = Stored(record)
+    study = stored.study
+    try:
+        chosen = stored.choices()
+    except Halt as halt:
+        return replace(halt.verdict, details=steering.identify(study.rule))
+
+    blocks = stored.blocks()
+    effects = stored.effects(blocks)
+    whole = len(effects.controls) == study.controls.count or steering.is_settled(effects, study.rule)
+    same_items = all(block.items == [item.id for item in record.held_out(record.sealed())] for block in blocks)
+    if chosen != record.sealed().choices or not (whole and same_items):
+        raise ChangedError("its seal or its arms are not those that the protocol gives", RESTORE, record.folder)
+
+    verdict, unit = steering.judge(effects, study.rule), record.read("unit")
+    notes = list(verdict.notes)
+    if (lost := stored.rounding()[chosen["dose"]]) > _NOTABLE_ROUNDING:
+        notes.append(f"Rounding to the model's dtype puts {lost:.0%} of the edit astray at this dose.")
+    if len(blocks[0].seeds) == 1 and study.rule.name == "classic":
+        stand_in = "the items' strata" if effects.feature.effect.strata else "all the items, as one stratum,"
+        notes.append(f"The score has one seed, so {stand_in} stand in for seeds in P4.")
+    picked = [candidate for candidate in unit.get("candidates", []) if candidate["latent"] in chosen["latents"]]
+    details = {
+        "feature": {
+            "label": study.feature.label,
+            "site": chosen["site"],
+            "latents": chosen["latents"],
+            "top_tokens": [example["token"] for candidate in picked[:1] for example in candidate["top"]],
+        },
+        "dose": chosen["dose"],
+        "engine": max(proofs(record), key=lambda proof: (proof["path"] == "plain", proof["difference"] or 0)),
+        "continuations": _continuations(record, blocks[0]) if study.model.kind == "language" else [],
+    }
+    return replace(verdict, notes=notes, details=verdict.details | details)
+
+
+def export(record: Record, stream: TextIO) -> None:
+    from defeater.rules.table import write_effects
+
+    if not record.has("seal"):
+        raise InputError(
+            "the study stopped before any held-out item was measured", "See why: defeater verify", record.folder
+        )
+    stored = Stored(record)
+    write_effects(stored.effects(stored.blocks()), stream, stored.study.rule)
+
+
+def _continuations(record: Record, scored: Measurement) -> list[dict[str, Any]]:
+    """The first items at the first seed, whatever they show."""
+    shown = read_measurement(record, "continuations") if is_measured(record, "continuations") else scored
+    items = record.held_out(record.sealed())[:_SHOWN_ITEMS]
+    plain, steered = shown.of("exhibit", "unsteered"), shown.of("exhibit", "feature")
+    return [{"prompt": item.prompt, "unsteered": plain[n, 0], "steered": steered[n, 0]} for n, item in enumerate(items)]

@@ -1,0 +1,41 @@
+"""Run a frozen study, or go on with one that was stopped."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from defeater.errors import blaming
+from defeater.protocols.bench import Bench, Equipment, Scorer
+from defeater.protocols.kinds import judge, kind
+from defeater.protocols.session import Session
+from defeater.record.changes import refuse_altered, refuse_edited
+from defeater.record.record import Record
+from defeater.rules.verdict import Verdict
+from defeater.study.base import STUDY_FILE
+from defeater.workflows.scorer import checked_scorer
+
+
+def run(
+    folder: str | PathLike[str], *, model: Any = None, scorer: Scorer | None = None, device: str | None = None
+) -> Verdict:
+    """Measure what is not yet on record, and judge it.
+
+    `model` is the study's model, already loaded; its weights must be the pinned ones. `scorer` is the function that a
+    `function` metric names, which is never imported on a study's say-so.
+    """
+    record = Record(Path(folder))
+    with record.journal.writing():
+        refuse_altered(record)
+        refuse_edited(record)
+        equipment = Equipment(device, model, None if record.finished else checked_scorer(record, scorer))
+        return carry_out(record, Bench.pinned(record.study, record.base, record.lock.pins, equipment))
+
+
+def carry_out(record: Record, bench: Bench) -> Verdict:
+    if record.finished:
+        return judge(record)
+    with blaming(record.base / STUDY_FILE):
+        kind(record.study.kind).conduct(Session(record, bench))
+    verdict = judge(record)
+    record.finish(verdict.as_json())
+    return verdict

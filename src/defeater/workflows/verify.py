@@ -1,0 +1,113 @@
+"""Check every hash, and derive the verdict again from the stored measurements."""
+
+import json
+import math
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from defeater.errors import ChangedError, InputError
+from defeater.protocols.bench import Bench, Equipment, Scorer
+from defeater.protocols.kinds import judge
+from defeater.protocols.recheck import recheck
+from defeater.record.changes import refuse_altered, refuse_edited
+from defeater.record.journal import RESTORE
+from defeater.record.lock import LOCK, leaves_folder
+from defeater.record.record import RECEIPT, Record
+from defeater.rules.verdict import Verdict
+from defeater.workflows.scorer import checked_scorer
+
+
+@dataclass(frozen=True)
+class Verification:
+    verdict: Verdict | None  # None while the run is unfinished
+    lock: str  # SHA-256
+    checked: list[str]
+    not_checked: list[str]
+
+
+def verify(
+    folder: str | PathLike[str], *, recompute: bool = False, scorer: Scorer | None = None, device: str | None = None
+) -> Verification:
+    """Raises `ChangedError` if anything differs. Needs no network and no torch, unless asked to `recompute`."""
+    record = _intact_record(Path(folder))
+    lock, files = record.lock, record.journal.manifest()
+    checked = [
+        f"The journal's {len(record.journal.entries)} entries chain, and its {len(files)} files match their hashes."
+    ]
+    not_checked = []
+    for field in lock.pins:
+        if _check_weights(record, field):
+            checked.append(f"The {field} files match the lock.")
+        else:
+            not_checked.append(f"The {field} files are not on this machine.")
+
+    verdict = _derived(record) if record.finished else None
+    if verdict:
+        checked.append("The stored measurements give the verdict in the receipt.")
+    if verdict and recompute:
+        equipment = Equipment(device, scorer=checked_scorer(record, scorer))
+        checked.append(recheck(record, Bench.pinned(record.study, record.base, lock.pins, equipment)))
+    else:
+        not_checked.append("That the model gives the stored measurements; --recompute measures a sample again.")
+    not_checked.append("That the lock came before the results, and that no other attempt was thrown away.")
+    return Verification(verdict, files[LOCK], checked, not_checked)
+
+
+def finished_record(folder: Path) -> Record:
+    """An intact record that has a verdict."""
+    record = _intact_record(folder)
+    if not record.finished:
+        raise InputError("the run is not finished", f"Finish it first: defeater run {folder}", folder)
+    return record
+
+
+def _intact_record(folder: Path) -> Record:
+    record = Record(folder)
+    refuse_altered(record)
+    refuse_edited(record)
+    return record
+
+
+def _check_weights(record: Record, field: str) -> bool:
+    """False if they are absent and may be, as hub files and those outside the study's folder may."""
+    pin = record.lock.pins[field]
+    folder = pin.nearby(record.base)
+    if folder is None and (pin.commit or leaves_folder(pin.source)):
+        return False
+    faults = pin.differences(folder) if folder else dict.fromkeys(pin.files, "missing")
+    if wrong := [f"{name} is {fault}" for name, fault in faults.items() if fault == "changed" or not pin.commit]:
+        raise ChangedError(", ".join(wrong), "Restore the files that were frozen.", pin.source, f"{field}.source")
+    return not faults
+
+
+def _derived(record: Record) -> Verdict:
+    try:
+        verdict, receipt = judge(record), json.loads(record.content(RECEIPT))
+        same = receipt["lock"] == record.journal.manifest()[LOCK] and _agree(verdict.as_json(), receipt["verdict"])
+    except (KeyError, IndexError, TypeError) as error:
+        raise ChangedError(f"its steps are not those of a run ({error!r})", RESTORE, record.folder) from error
+    if not same:
+        cause = f"it does not hold the verdict that the measurements give, which is {verdict.outcome}"
+        raise ChangedError(cause, RESTORE, record.folder / RECEIPT)
+    return verdict
+
+
+def _agree(derived: dict[str, Any], recorded: dict[str, Any]) -> bool:
+    """Findings must agree. Wording may differ between releases, and last digits between machines."""
+
+    def close(ours: float | None, theirs: float | None) -> bool:
+        return (
+            ours == theirs if ours is None or theirs is None else math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-9)
+        )
+
+    return (
+        all(derived[key] == recorded[key] for key in ("outcome", "failed", "preregistered"))
+        and len(derived["criteria"]) == len(recorded["criteria"])
+        and all(
+            (ours["id"], ours["result"]) == (theirs["id"], theirs["result"])
+            and all(close(ours[key], theirs[key]) for key in ("value", "threshold", "lower", "upper"))
+            for ours, theirs in zip(derived["criteria"], recorded["criteria"], strict=True)
+        )
+    )
