@@ -15,6 +15,7 @@ ALPHA = 0.01
 # With fewer units, an effect that backfires on one item in twenty goes unseen in more than 5% of studies.
 MIN_UNITS = 60
 JACKKNIFE_BLOCKS = 20
+_ROUNDING = 1e-13  # relative; what summing in another order can change
 
 Groups = Sequence[Hashable | None] | None  # by item; None stands alone
 
@@ -43,7 +44,12 @@ def _result(met: bool, refuted: bool) -> Result:
 
 def reaches(value: float, threshold: float) -> bool:
     """`value >= threshold`, where a mean that misses by rounding alone is equal. An overflow reaches nothing."""
-    return bool(-1e-13 * abs(threshold) <= value - threshold < math.inf)
+    return math.isfinite(gap := value - threshold) and bool(gap >= -_ROUNDING * abs(threshold))
+
+
+def exceeds(value: float, others: float | np.ndarray) -> np.ndarray:
+    """`value > others` by more than rounding, so that a tie stays a tie. An overflow exceeds nothing."""
+    return np.greater(value - _ROUNDING * abs(value), others)
 
 
 @lru_cache(maxsize=4096)

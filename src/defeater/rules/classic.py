@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from defeater.errors import InputError
-from defeater.rules.bounds import reaches
+from defeater.rules.bounds import exceeds, reaches
 from defeater.rules.effects import Cells, Effects, MeasuredArm
 from defeater.rules.verdict import Finding, Outcome, Result, Verdict
 from defeater.study.rule import Rule
@@ -29,7 +29,7 @@ NAMES = {
 }
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _signs(seed: int, block: int, cells: int) -> np.ndarray:
     """`[cell, pattern]` of fair signs. From raw bits, the one stream that NumPy promises never to change."""
     count = cells * (FLIPS + SHUFFLES)
@@ -77,14 +77,10 @@ def _shuffle_test(cells: Cells, controls: np.ndarray, rule: Rule) -> tuple[float
         np.add.at(by_replicate, replicate[part], effect[part, None] * signs[:, large])
     worst = (by_replicate / np.bincount(replicate)[:, None]).min(axis=0)
     passing = (
-        _beats(mean, best) and _robust(low, rule)
+        bool(exceeds(mean, best)) and _robust(low, rule)
         for mean, best, low in zip(flipped[large], by_control.max(axis=0), worst, strict=True)
     )
     return p, sum(passing)
-
-
-def _beats(mean: float, best_control: float) -> bool:
-    return bool(best_control < mean < np.inf) and not reaches(best_control, mean)
 
 
 def _robust(worst: float, rule: Rule) -> bool:
@@ -119,7 +115,7 @@ def _criteria(arm: MeasuredArm, controls: np.ndarray, rule: Rule) -> list[Findin
         ),
         _finding(
             "P2",
-            _beats(mean, best),
+            bool(exceeds(mean, best)),
             mean,
             best,
             "effect > every control's",

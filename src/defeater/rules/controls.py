@@ -1,6 +1,6 @@
 """Which latents serve as controls: those that fire about as often as the feature."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -27,3 +27,22 @@ def draw_controls(
     if len(pool) < count:
         return None
     return np.random.default_rng(seed).choice(pool, size=count, replace=False).tolist()
+
+
+def draw_bank(
+    density: np.ndarray, latents: Sequence[int], excluded: Sequence[Iterable[int]], count: int, seed: int
+) -> tuple[list[int], list[np.ndarray | None]]:
+    """One bank of controls for many latents, in sealed order, and the places in it of each latent's own controls.
+
+    The dictionary is shuffled once, and each latent takes the first `count` of its own pool. So each gets a fair draw
+    at its own density, and latents of like density get the same controls.
+    """
+    order = np.random.default_rng(seed).permutation(len(density))
+    rank = np.argsort(order)
+    pools = (control_pool(density, density[latent], out, count) for latent, out in zip(latents, excluded, strict=True))
+    drawn = [np.sort(rank[pool])[:count].copy() if len(pool) >= count else None for pool in pools]
+    used = np.zeros(len(density), dtype=bool)
+    for ranks in drawn:
+        used[[] if ranks is None else ranks] = True
+    place = np.cumsum(used) - 1
+    return order[used].tolist(), [None if ranks is None else place[ranks] for ranks in drawn]

@@ -32,6 +32,7 @@ class MeasuredArm:
 class Effects:
     arms: Sequence[MeasuredArm]  # controls in their sealed order
     planned_controls: int | None = None  # more than were measured if the run stopped early; None: all are here
+    control_means: Sequence[float] | np.ndarray = ()  # controls known by their mean alone, as in an audit
 
     def one(self, role: Role) -> MeasuredArm | None:
         return next((arm for arm in self.arms if arm.role == role), None)

@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import chdtri, ndtr
 
-from defeater.rules.bounds import MIN_UNITS, half_width
+from defeater.rules.bounds import ALPHA, MIN_UNITS, half_width
 
 POWER = 0.9
 MAX_UNITS = 100_000
@@ -28,6 +28,7 @@ class Spread:
     seeds: float
     residual: float
     measured_seeds: int
+    alpha: float = ALPHA  # the level of the bound
 
     @classmethod
     def of(cls, table: np.ndarray, cautious: bool = False) -> "Spread":
@@ -45,7 +46,7 @@ class Spread:
         """The chance that the bound clears a threshold which the true mean clears by `margin`."""
         by_units = self.units / design.units
         by_seeds = (self.seeds + self.residual / design.units) / design.seeds
-        slack = margin - half_width(by_units, design.units, by_seeds, design.seeds)
+        slack = margin - half_width(by_units, design.units, by_seeds, design.seeds, self.alpha)
         error = math.sqrt(by_units + by_seeds)
         return float(ndtr(slack / error)) if error > 0 else float(slack > 0)
 
@@ -63,11 +64,11 @@ class Spread:
         return None
 
 
-def what_would_settle(table: np.ndarray, margin: float) -> str:
+def what_would_settle(table: np.ndarray, margin: float, alpha: float = ALPHA) -> str:
     """For a bound on `[unit, seed]` that is still open, whose mean lies `margin` on the good side of its threshold."""
     if len(table) < 2:
         return f"At least {MIN_UNITS} units are needed."
-    design = Spread.of(table).design(abs(margin))
+    design = replace(Spread.of(table), alpha=alpha).design(abs(margin))
     if design is None:
         return "The estimate is so near the threshold that no practical number of items would settle it."
     seeds = f" and {design.seeds} seeds" if design.seeds > table.shape[1] else ""

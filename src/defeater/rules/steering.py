@@ -69,6 +69,8 @@ def non_finite(effects: Effects) -> str:
         for what, cells in (("effect", arm.effect), ("collateral", arm.collateral))
         if cells
     ]
+    if not np.isfinite(effects.control_means).all():
+        return "A control of the shared bank has a mean effect that is not finite."
     if np.isfinite(np.concatenate([cells.values for *_, cells in measured], axis=None)).all():
         return ""
     name, what, cells = next(entry for entry in measured if not np.isfinite(entry[2].values).all())

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from defeater.rules.bounds import ALPHA, MIN_UNITS, Bound, by_unit, mean_bound, reaches, unit_table
+from defeater.rules.bounds import ALPHA, MIN_UNITS, Bound, by_unit, exceeds, mean_bound, reaches, unit_table
 from defeater.rules.effects import Effects
 from defeater.rules.sizing import what_would_settle
 from defeater.rules.verdict import Finding, Outcome, Result, Verdict
@@ -40,17 +40,6 @@ def _absent(id: str, what: str, threshold: float) -> Finding:
     return Finding(id, NAMES[id], Result.OPEN, None, threshold, note=f"Not given: measure {what} to settle it.")
 
 
-def _bounded(finding: Finding, bound: Bound, table: np.ndarray, margin: float) -> Finding:
-    """Add the bounds, hold back a result met on too few units, and say what would settle an open one."""
-    finding = replace(finding, lower=bound.lower, upper=bound.upper)
-    if finding.result is Result.MET and len(table) < MIN_UNITS:
-        note = f"It holds on {len(table)} units, but {MIN_UNITS} are needed to rule out rare backfires."
-        return replace(finding, result=Result.OPEN, note=note)
-    if finding.result is Result.OPEN:
-        return replace(finding, note=f"Its bounds lie either side of the limit. {what_would_settle(table, margin)}")
-    return finding
-
-
 @dataclass(frozen=True)
 class Criteria:
     """The seven criteria of one claim. `alpha` is the level at which S1 to S4 are met."""
@@ -72,8 +61,8 @@ class Criteria:
         return dict(zip((arm.name for arm in arms), means.tolist(), strict=True))
 
     @cached_property
-    def _control_means(self) -> list[float]:
-        return [self.means[arm.name] for arm in self.effects.controls]
+    def _control_means(self) -> np.ndarray:
+        return np.concatenate([[self.means[arm.name] for arm in self.effects.controls], self.effects.control_means])
 
     @property
     def _planned(self) -> int:
@@ -85,7 +74,18 @@ class Criteria:
 
     def _rivals(self, name: str) -> int:
         mean = self.means[name]
-        return sum(not control < mean or reaches(control, mean) for control in self._control_means)
+        return len(self._control_means) - int(np.count_nonzero(exceeds(mean, self._control_means)))
+
+    def _bounded(self, finding: Finding, bound: Bound, table: np.ndarray, margin: float) -> Finding:
+        """Add the bounds, hold back a result met on too few units, and say what would settle an open one."""
+        finding = replace(finding, lower=bound.lower, upper=bound.upper)
+        if finding.result is Result.MET and len(table) < MIN_UNITS:
+            note = f"It holds on {len(table)} units, but {MIN_UNITS} are needed to rule out rare backfires."
+            return replace(finding, result=Result.OPEN, note=note)
+        if finding.result is Result.OPEN:
+            remedy = what_would_settle(table, margin, self.alpha)
+            return replace(finding, note=f"Its bounds lie either side of the limit. {remedy}")
+        return finding
 
     def magnitude(self) -> Finding:
         table, minimum = unit_table(self.effects.feature.effect), self.rule.min_effect
@@ -93,7 +93,7 @@ class Criteria:
         result = bound.at_least(minimum)
         note = f"The effect is {bound.mean:.3g}, {'below' if result is Result.REFUTED else 'against'} a minimum of"
         finding = _finding("S1", result, bound.mean, minimum, f"lower bound >= {minimum:g}", f"{note} {minimum:g}.")
-        return _bounded(finding, bound, table, bound.mean - minimum)
+        return self._bounded(finding, bound, table, bound.mean - minimum)
 
     def specificity(self) -> Finding:
         measured, planned = len(self._control_means), self._planned
@@ -131,7 +131,7 @@ class Criteria:
             result = Result.REFUTED
             note = f"The opposite push raises the score too, by {opposite.mean:.3g}, as damage does."
         needs = f"lower bound of effect/4 - reverse > 0, and reverse not shown above {self._tolerance:g}"
-        return _bounded(_finding("S3", result, bound.mean, 0.0, needs, note), bound, table, bound.mean)
+        return self._bounded(_finding("S3", result, bound.mean, 0.0, needs, note), bound, table, bound.mean)
 
     def preservation(self) -> Finding:
         limit = self.rule.max_collateral
@@ -142,7 +142,7 @@ class Criteria:
         result = bound.at_most(limit)
         note = f"Collateral is {bound.mean:.3g}, {'above' if result is Result.REFUTED else 'against'} a limit of"
         finding = _finding("S4", result, bound.mean, limit, f"upper bound <= {limit:g}", f"{note} {limit:g}.")
-        return _bounded(finding, bound, table, limit - bound.mean)
+        return self._bounded(finding, bound, table, limit - bound.mean)
 
     def zero_dose(self) -> Finding:
         if (arm := self.effects.one("zero")) is None:
@@ -166,7 +166,7 @@ class Criteria:
             return _absent("V3", "a planted arm (a random direction)", minimum)
         mean, rivals, measured = self.means[arm.name], self._rivals(arm.name), len(self._control_means)
         note = f"A random direction moves the score by {mean:+.3g}"
-        if mean < minimum and not reaches(mean, minimum):
+        if exceeds(minimum, mean):
             result, note = Result.MET, f"{note}."
         elif not self._planned:
             result, note = Result.OPEN, f"{note}, and there are no controls to rank it among."

@@ -1,0 +1,191 @@
+"""Held-out measurements as CSV: one row for each arm, item and seed."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO, get_args
+
+import numpy as np
+
+from defeater.errors import InputError, blaming, nearest
+from defeater.rules.effects import Cells, Effects, MeasuredArm, Role
+from defeater.study.rule import Rule
+from defeater.study.tables import Row, Table, read_table
+
+_REQUIRED = "arm", "role", "item", "seed", "effect", "collateral"
+_THRESHOLDS = "min_effect", "max_collateral", "min_seed_effect", "tolerance"
+_COUNTS = "rule_seed", "planned_controls"
+_MEASURES = "effect", "collateral"
+_ROLES: tuple[Role, ...] = get_args(Role)
+
+# A spreadsheet runs text that starts so, unless an apostrophe comes first. Doubling one that is there keeps it.
+_LIVE = re.compile(r"'*[-=+@\s\uff0b\uff0d\uff1d\uff20]")
+
+
+def write_rows(columns: Sequence[str], rows: Iterable[Sequence[Any]], stream: TextIO) -> None:
+    """CSV in which no cell is a live formula, and numbers keep every digit. None is an empty cell."""
+
+    def inert(cell: Any) -> Any:
+        text = isinstance(cell, str) or cell == -np.inf
+        return f"'{cell}" if text and _LIVE.match(str(cell)) else cell
+
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([inert(cell) for cell in row] for row in rows)
+
+
+def _unescaped(text: str) -> str:
+    text = text.strip()
+    return text[1:] if text.startswith("'") and _LIVE.match(text) else text
+
+
+def write_effects(effects: Effects, stream: TextIO, rule: Rule) -> None:
+    """The feature's rows also carry the rule, so that the table alone gives the run's verdict."""
+    usual = Rule(min_effect=rule.min_effect, max_collateral=rule.max_collateral)
+    settings = [
+        rule.name,
+        rule.min_effect,
+        rule.max_collateral,
+        # Left empty, these follow a minimum effect that is given later.
+        None if rule.seed_minimum == usual.seed_minimum else rule.seed_minimum,
+        None if rule.zero_tolerance == usual.zero_tolerance else rule.zero_tolerance,
+        rule.seed,
+        effects.planned_controls,
+    ]
+    rows = (
+        [arm.name, arm.role, *row, *(settings if arm.role == "feature" else [None] * len(settings))]
+        for arm in effects.arms
+        for row in _rows(arm)
+    )
+    write_rows([*_REQUIRED, "group", "stratum", "rule", *_THRESHOLDS, *_COUNTS], rows, stream)
+
+
+def _rows(arm: MeasuredArm) -> Iterator[list[Any]]:
+    def layout(cells: Cells) -> list[list[Any]]:
+        none = [None] * len(cells.items)
+        return [list(part) for part in (cells.items, cells.seeds, cells.groups or none, cells.strata or none)]
+
+    def rows(effect: Cells | None, collateral: Cells | None, like: Cells) -> Iterator[list[Any]]:
+        items, seeds, groups, strata = layout(like)
+        for at, column in np.ndindex(len(items), len(seeds)):
+            values = [float(cells.values[at, column]) if cells else None for cells in (effect, collateral)]
+            yield [items[at], seeds[column], *values, groups[at], strata[at]]
+
+    if arm.collateral and layout(arm.collateral) != layout(arm.effect):
+        yield from rows(arm.effect, None, arm.effect)
+        yield from rows(None, arm.collateral, arm.collateral)
+    else:
+        yield from rows(arm.effect, arm.collateral, arm.effect)
+
+
+@dataclass
+class _Arm:
+    """An arm as its rows come in."""
+
+    name: str
+    role: Role
+    filled: set[int] = field(default_factory=set)  # how many of the two measures its rows hold
+    values: dict[str, dict[tuple[str, int], float]] = field(default_factory=lambda: {name: {} for name in _MEASURES})
+
+
+def _numbers(table: Table, column: str) -> list[Any]:
+    for row in table.rows:
+        cell = _unescaped(row.cells.get(column, ""))
+        row.cells[column] = "" if cell == "NA" else cell  # R's empty cell
+    return table.whole_numbers(column) if column in ("seed", *_COUNTS) else table.numbers(column)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        table = read_table(path, _REQUIRED)
+        numeric = [name for name in ("seed", *_MEASURES, *_THRESHOLDS, *_COUNTS) if name in table.columns]
+        self.arms: dict[str, _Arm] = {}
+        self.labels: dict[tuple[str, str, str], str] = {}  # by measure, column and item
+        self.settings: dict[str, Any] = {}
+        for row, *cells in zip(table.rows, *(_numbers(table, name) for name in numeric), strict=True):
+            numbers = {name: value for name, value in zip(numeric, cells, strict=True) if value is not None}
+            seed, values = numbers.pop("seed", 0), {name: numbers.pop(name) for name in _MEASURES if name in numbers}
+            rule = row.cells.get("rule", "").strip().lower()
+            with blaming(field=f"line {row.line}"):
+                self._take_values(row, seed, values)
+                self._take_settings(numbers | ({"rule": rule} if rule else {}))
+
+    def _arm(self, row: Row) -> _Arm:
+        name, written = _unescaped(row.cells["arm"]), row.cells["role"].strip().lower()
+        role = next((role for role in _ROLES if role == written), None)
+        if role is None:
+            raise InputError(f"{written[:40]!r} is not a role", f"{nearest(written, _ROLES)}Use {', '.join(_ROLES)}.")
+        if name not in self.arms:
+            self.arms[name] = _Arm(name, role)
+        if (arm := self.arms[name]).role != role:
+            raise InputError(f"the arm {name!r} is both {arm.role} and {role}", "Give each arm its own name.")
+        return arm
+
+    def _take_values(self, row: Row, seed: int, values: dict[str, float]) -> None:
+        arm, item = self._arm(row), _unescaped(row.cells["item"])
+        if not (arm.name and item and values):
+            raise InputError("the arm, the item or both values are missing", "Fill them in; no row is dropped.")
+        arm.filled.add(len(values))
+        if len(arm.filled) > 1:
+            cause = f"some rows of arm {arm.name!r} have both an effect and a collateral, and others lack one"
+            raise InputError(cause, "Fill in the missing values; none is dropped.")
+        for measure, value in values.items():
+            if (item, seed) in arm.values[measure]:
+                cause = f"the {measure} of arm {arm.name!r} on item {item!r}, seed {seed} is repeated"
+                raise InputError(cause, "Keep one row for each arm, item and seed.")
+            arm.values[measure][item, seed] = value
+            for column in "group", "stratum":
+                label = _unescaped(row.cells.get(column, ""))
+                if label and (first := self.labels.setdefault((measure, column, item), label)) != label:
+                    raise InputError(f"item {item!r} has {column} {label!r} here and {first!r} above", "Keep one.")
+
+    def _take_settings(self, settings: dict[str, Any]) -> None:
+        for column, value in settings.items():
+            if (first := self.settings.setdefault(column, value)) != value:
+                raise InputError(f"{column} is {value} here and {first} above", "A table is judged by one rule.")
+
+    def _cells(self, measure: str) -> dict[str, Cells]:
+        """By arm. Every arm that has the measure must have it on the same items and seeds."""
+        found = {
+            arm.name: arm.values[measure] for arm in self.arms.values() if arm.values[measure] or measure == "effect"
+        }
+        items = list(dict.fromkeys(item for values in found.values() for item, _ in values))
+        seeds = list(dict.fromkeys(seed for values in found.values() for _, seed in values))
+        groups, strata = (
+            [self.labels.get((measure, column, item)) for item in items] for column in ("group", "stratum")
+        )
+        cells = {}
+        for name, values in found.items():
+            try:
+                grid = np.array([[values[item, seed] for seed in seeds] for item in items])
+            except KeyError as error:
+                item, seed = error.args[0]
+                cause = f"the {measure} of arm {name!r} on item {item!r}, seed {seed} is missing"
+                raise InputError(cause, "Every arm needs every item and seed; none is dropped.") from None
+            cells[name] = Cells(grid, items, seeds, groups if any(groups) else None, strata if any(strata) else None)
+        return cells
+
+    def effects(self) -> Effects:
+        by_role = {role: [arm for arm in self.arms.values() if arm.role == role] for role in _ROLES}
+        if not any(arm.values["effect"] for arm in by_role["feature"]):
+            raise InputError("no row gives an effect for the role feature", "Add the rows of the feature under test.")
+        for role, arms in by_role.items():
+            if role != "control" and len(arms) > 1:
+                cause = f"the arms {arms[0].name!r} and {arms[1].name!r} both have the role {role}"
+                raise InputError(cause, "Only controls come several at a time. Judge each claim in its own table.")
+        planned, controls = self.settings.get("planned_controls"), len(by_role["control"])
+        if planned is not None and planned < controls:
+            raise InputError(f"there are {controls} controls, and {planned} were planned", "Correct planned_controls.")
+        effect, collateral = map(self._cells, _MEASURES)
+        measured = [MeasuredArm(name, arm.role, effect[name], collateral.get(name)) for name, arm in self.arms.items()]
+        return Effects(measured, planned)
+
+
+def read_effects(path: Path) -> tuple[Effects, dict[str, Any]]:
+    """The measurements, and those keys of a `Rule` that the table carries."""
+    with blaming(path):
+        reader = _Reader(path)
+        keys = {"rule": "name", "rule_seed": "seed"} | {name: name for name in _THRESHOLDS}
+        return reader.effects(), {keys[name]: value for name, value in reader.settings.items() if name in keys}
