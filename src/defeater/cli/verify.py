@@ -1,15 +1,18 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from defeater.cli.common import UNFINISHED, AsJson, Device, Folder, ScorerName, print_json
 
+Roots = Annotated[Path | None, typer.Option(metavar="FILE.pem", help="Timestamp authorities that you trust.")]
 Recompute = Annotated[bool, typer.Option("--recompute", help="Also load the model and measure a sample again.")]
 
 
 def verify(
     folder: Folder,
-    recompute: Recompute = False,
+    recompute: Roots = Annotated[Path | None, typer.Option(metavar="FILE.pem", help="Timestamp authorities that you trust.")]
+Recompute = False,
     device: Device = None,
     scorer: ScorerName = None,
     as_json: AsJson = False,

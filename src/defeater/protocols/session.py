@@ -1,18 +1,18 @@
 """A frozen study being run: its bench, its record, and the one way that measurements get on record."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from defeater.backends.arms import for_items
 from defeater.backends.interface import Arm, Backend, Readout
 from defeater.errors import InputError
-from defeater.progress import log, task
+from defeater.progress import task
 from defeater.protocols.bench import Bench
+from defeater.protocols.jobs import Done, Job, Measurer
+from defeater.protocols.workers import Workers
 from defeater.record.lock import aliases
 from defeater.record.measurement import Measurement, packed, read_measurement
 from defeater.record.record import Record, Step
@@ -26,47 +26,15 @@ if TYPE_CHECKING:
 _CELLS_PER_CHUNK = {"language": 2048, "diffusion": 128}
 
 
-@dataclass(frozen=True)
-class Job:
-    items: Sequence[Item]
-    arms: Sequence[Arm]
-    readouts: Sequence[Readout]
-    seeds: Sequence[int]
-
-
-class Measurer:
-    """Measures jobs on one back end, which must prove its fast path on each new kind of job."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._proved: set[frozenset[Any]] = set()
-
-    def __call__(self, job: Job) -> tuple[list[np.ndarray], Step]:
-        """The readouts, and what the record should say of how they were measured."""
-        edits = {tuple((type(edit), edit.site, edit.positions) for edit in arm.edits) for arm in job.arms if arm.edits}
-        kind = frozenset(edits | {type(readout) for readout in job.readouts})
-        account: Step = {}
-        if not any(kind <= proved for proved in self._proved):
-            proof = self._backend.prove(job.items, job.arms, job.readouts, job.seeds)
-            account = {"proof": asdict(proof), "conditions": self._backend.conditions()}
-            self._proved.add(kind)
-            if proof.path == "plain":
-                log.warning("Running the plain forward pass: %s", proof.note)
-        return self._backend.measure(job.items, job.arms, job.readouts, job.seeds), account
-
-
+@dataclass
 class Session:
-    def __init__(self, record: Record, bench: Bench) -> None:
-        self.record, self.bench = record, bench
+    record: Record
+    bench: Bench
+    workers: Workers | None = None  # None: measure in this process
 
-    @cached_property
+    @property
     def backend(self) -> Backend:
-        backend = self.bench.backend
-        begun, now = self.record.step("conditions", backend.conditions)["device"], backend.conditions()["device"]
-        if begun != now:
-            # Generators differ between kinds of device, so the arms would no longer share their noise.
-            raise InputError(f"this run began on {begun} and cannot go on with {now}", f"Run it with --device {begun}.")
-        return backend
+        return self.bench.backend
 
     def measure(
         self,
@@ -83,13 +51,14 @@ class Session:
         jobs = (Job(items[span], for_items(arms, span), list(readouts.values()), seeds) for span in missing.values())
         plan = {"chunks": len(spans), "arms": [arm.name for arm in arms], "seeds": list(seeds)}
 
-        def store(chunk: str, arrays: list[np.ndarray], account: Step) -> None:
-            values = packed(dict(zip(readouts, arrays, strict=True)), self.record.own(chunk))
-            self.record.step(
-                chunk, lambda: plan | {"items": [item.id for item in items[missing[chunk]]]} | account | values
-            )
+        def store(chunk: str, done: Done) -> None:
+            if conditions := done.account.get("conditions"):
+                self._refuse_other_device(conditions)
+            values = packed(dict(zip(readouts, done.arrays, strict=True)), self.record.own(chunk))
+            ids = [item.id for item in items[missing[chunk]]]
+            self.record.step(chunk, lambda: plan | {"items": ids} | done.account | values)
 
-        results = self._measured(jobs) if missing else iter(())
+        results = self.workers.map(jobs) if self.workers else (self._measurer(job) for job in jobs)
         # One chunk is written while the next is measured.
         with (
             task(f"{name} ({len(arms)} arms, {len(items)} items)", len(missing)) as advance,
@@ -98,7 +67,7 @@ class Session:
             writing: Future[None] = writer.submit(lambda: None)
             for chunk, result in zip(missing, results, strict=True):
                 writing.result()
-                writing = writer.submit(store, chunk, *result)
+                writing = writer.submit(store, chunk, result)
                 advance(1)
             writing.result()
         return read_measurement(self.record, name)
@@ -130,8 +99,11 @@ class Session:
             load_sae(self.record.file(name, member["folder"])) for member in self.record.step(name, train)["members"]
         ]
 
-    def _measured(self, jobs: Iterable[Job]) -> Iterator[tuple[list[np.ndarray], Step]]:
-        return map(self._measurer, jobs)
+    def _refuse_other_device(self, conditions: Step) -> None:
+        """Generators differ between kinds of device, so arms measured on two would not share their noise."""
+        begun, now = self.record.step("conditions", lambda: conditions)["device"], conditions["device"]
+        if begun != now:
+            raise InputError(f"this run began on {begun} and cannot go on with {now}", f"Run it with --device {begun}.")
 
     @cached_property
     def _measurer(self) -> Measurer:

@@ -9,19 +9,19 @@ from defeater.record.files import sha256
 from defeater.record.hub import listing
 from defeater.record.journal import JOURNAL, RECORD, RESTORE
 from defeater.record.lock import aliases, commitment
-from defeater.record.record import RECEIPT, SALT, Record
+from defeater.record.record import ITEMS, RECEIPT, SALT, Record
 from defeater.study.base import PRIVATE_FILE, STUDY_FILE
 from defeater.study.load import read_toml
 
 
-def refuse_altered(record: Record, withheld: frozenset[str] = frozenset()) -> None:
+def refuse_altered(record: Record) -> None:
     """Every recorded file must be as the journal says, and the record must hold no other."""
     folder, manifest = record.folder, record.journal.manifest()
 
     def fault(name: str) -> str:
         path = record.journal.path(name)
         if not path.is_file():
-            return "" if name in withheld else f"{name} is missing"
+            return "" if name in record.withheld else f"{name} is missing"
         return "" if sha256(path) == manifest[name] else f"{name} has changed"
 
     with ThreadPoolExecutor() as threads:
@@ -31,10 +31,13 @@ def refuse_altered(record: Record, withheld: frozenset[str] = frozenset()) -> No
     faults += [f"{name} is not in the journal, which may have been cut" for name in present if name not in known]
     if faults:
         raise ChangedError(_summary(faults), RESTORE, folder)
+    # A timestamp covers the lock alone, so the lock must vouch for the items.
+    if record.lock.items != manifest.get(record.own(ITEMS)):
+        raise ChangedError("these are not the items that the lock names", RESTORE, folder / record.own(ITEMS))
 
 
-def refuse_edited(record: Record, withheld: frozenset[str] = frozenset()) -> None:
-    if changes := edits(record, withheld):
+def refuse_edited(record: Record) -> None:
+    if changes := edits(record):
         raise ChangedError(
             f"since the freeze, {_summary(changes)}",
             f"Undo that ({record.own(STUDY_FILE)} is the study as frozen), "
@@ -43,21 +46,22 @@ def refuse_edited(record: Record, withheld: frozenset[str] = frozenset()) -> Non
         )
 
 
-def edits(record: Record, withheld: frozenset[str] = frozenset()) -> list[str]:
+def edits(record: Record) -> list[str]:
     """What the user has changed among the files that they wrote."""
     changes = []
-    for frozen in record.lock.inputs.values():
+    for field, frozen in record.lock.inputs.items():
         path, name = record.base / frozen.path, aliases([frozen.path]).get(frozen.path, frozen.path)
         if not path.is_file():
-            changes += [f"{name} is missing"] * (frozen.path not in withheld)
+            changes += [f"{name} is missing"] * (field not in record.withheld)
         elif sha256(path) != frozen.sha256:
             keys = _edited_keys(record) if frozen.path == STUDY_FILE else []
             changes.append(f"{name} has changed" + (f" ({', '.join(keys)})" if keys else ""))
     private = record.base / PRIVATE_FILE
     if not private.is_file():
-        changes += [f"{PRIVATE_FILE} is missing"] * bool(record.lock.private and PRIVATE_FILE not in withheld)
+        changes += [f"{PRIVATE_FILE} is missing"] * bool(record.lock.private and PRIVATE_FILE not in record.withheld)
     elif (
         record.lock.private
+        and record.own(SALT) not in record.withheld
         and commitment(record.content(record.own(SALT)), private.read_bytes()) != record.lock.private
     ):
         changes.append(f"{PRIVATE_FILE} has changed")

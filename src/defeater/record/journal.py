@@ -20,7 +20,7 @@ RESTORE = "Restore it from a copy. A record that has been altered cannot be mend
 
 @dataclass(frozen=True)
 class Entry:
-    event: str  # freeze, step, seal, open or finish
+    event: str  # freeze, step, seal, open, finish, stamp or bundle
     name: str
     time: str  # by the local clock, so it proves nothing
     files: dict[str, str | None]  # SHA-256 by path; None removes the path

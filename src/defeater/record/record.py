@@ -20,6 +20,8 @@ from defeater.study.item import Item, fingerprint
 from defeater.study.load import parse_study, validated
 
 RECEIPT = "receipt.json"
+BUNDLE = "bundle.json"
+EXPLORED = "explored.jsonl"  # every candidate looked at; outside the manifest, like reports
 EXPLORATORY = "exploratory"  # holds one record for each exploratory run
 ITEMS, PLACES, SALT = "items.json", "places.json", "salt"
 
@@ -57,7 +59,12 @@ class Record:
 
     @property
     def finished(self) -> bool:
-        return self.journal.entries[-1].event == "finish"
+        return any(entry.event == "finish" for entry in self.entries)
+
+    @cached_property
+    def withheld(self) -> list[str]:
+        """What a bundle leaves out: files of the record by path, the user's files and weights by field."""
+        return list(json.loads(self.content(BUNDLE))["withheld"]) if self.has("bundle") else []
 
     @property
     def base(self) -> Path:
@@ -105,6 +112,8 @@ class Record:
             raise PermissionError("that seal is not this record's")
         if not self.has(HELD_OUT):
             self._append("open", HELD_OUT, {})
+        if self.entries.index(self.entry(HELD_OUT)) < self.entries.index(seal.entry):
+            raise ChangedError("the held-out items were opened before the seal", RESTORE, self.folder / JOURNAL)
         return self._splits[HELD_OUT]
 
     def size(self, split: str) -> int:
@@ -118,7 +127,7 @@ class Record:
         return any(entry.name == name for entry in self.entries)
 
     def read(self, name: str) -> Step:
-        files = self._entry(name).files
+        files = self.entry(name).files
         step: Step = {}
         if (path := self.own(f"{name}.json")) in files:
             step |= json.loads(self.content(path))
@@ -141,7 +150,7 @@ class Record:
         return self.sealed()
 
     def sealed(self) -> Seal:
-        return Seal(self._entry("seal"), self.read("seal"))
+        return Seal(self.entry("seal"), self.read("seal"))
 
     def scratch(self) -> Path:
         """A folder for checkpoints, outside the manifest. It outlives a crash and is removed at the finish."""
@@ -168,7 +177,7 @@ class Record:
 
         return {split: list(map(item, rows)) for split, rows in json.loads(self.content(self.own(ITEMS))).items()}
 
-    def _entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> Entry:
         for entry in self.entries:
             if entry.name == name:
                 return entry

@@ -17,6 +17,7 @@ from defeater.record.lock import LOCK, leaves_folder
 from defeater.record.record import RECEIPT, Record
 from defeater.rules.verdict import Verdict
 from defeater.workflows.scorer import checked_scorer
+from defeater.workflows.stamp import check_stamps
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,24 @@ class Verification:
 
 
 def verify(
-    folder: str | PathLike[str], *, recompute: bool = False, scorer: Scorer | None = None, device: str | None = None
+    folder: str | PathLike[str],
+    *,
+    roots: str | PathLike[str] | None = None,
+    recompute: bool = False,
+    scorer: Scorer | None = None,
+    device: str | None = None,
 ) -> Verification:
-    """Raises `ChangedError` if anything differs. Needs no network and no torch, unless asked to `recompute`."""
+    """Raises `ChangedError` if anything differs. Needs no network and no torch, unless asked to `recompute`.
+
+    `roots` is a PEM file of the timestamp authorities that the verifier trusts.
+    """
     record = _intact_record(Path(folder))
     lock, files = record.lock, record.journal.manifest()
+    present = len(files.keys() - record.withheld)
     checked = [
-        f"The journal's {len(record.journal.entries)} entries chain, and its {len(files)} files match their hashes."
+        f"The journal's {len(record.journal.entries)} entries chain, and its {present} files match their hashes."
     ]
-    not_checked = []
+    not_checked = [f"What this bundle withholds: {', '.join(record.withheld)}."] * bool(record.withheld)
     for field in lock.pins:
         if _check_weights(record, field):
             checked.append(f"The {field} files match the lock.")
@@ -51,8 +61,9 @@ def verify(
         checked.append(recheck(record, Bench.pinned(record.study, record.base, lock.pins, equipment)))
     else:
         not_checked.append("That the model gives the stored measurements; --recompute measures a sample again.")
-    not_checked.append("That the lock came before the results, and that no other attempt was thrown away.")
-    return Verification(verdict, files[LOCK], checked, not_checked)
+    proved, unproved = check_stamps(record, Path(roots) if roots else None)
+    beyond = "That the author made no other attempt, here or elsewhere. No record can show that."
+    return Verification(verdict, files[LOCK], checked + proved, [*not_checked, *unproved, beyond])
 
 
 def finished_record(folder: Path) -> Record:
@@ -74,7 +85,7 @@ def _check_weights(record: Record, field: str) -> bool:
     """False if they are absent and may be, as hub files and those outside the study's folder may."""
     pin = record.lock.pins[field]
     folder = pin.nearby(record.base)
-    if folder is None and (pin.commit or leaves_folder(pin.source)):
+    if folder is None and (pin.commit or leaves_folder(pin.source) or f"{field}.source" in record.withheld):
         return False
     faults = pin.differences(folder) if folder else dict.fromkeys(pin.files, "missing")
     if wrong := [f"{name} is {fault}" for name, fault in faults.items() if fault == "changed" or not pin.commit]:
@@ -85,7 +96,9 @@ def _check_weights(record: Record, field: str) -> bool:
 def _derived(record: Record) -> Verdict:
     try:
         verdict, receipt = judge(record), json.loads(record.content(RECEIPT))
-        same = receipt["lock"] == record.journal.manifest()[LOCK] and _agree(verdict.as_json(), receipt["verdict"])
+        # A timestamp of the receipt covers the measurements only through the journal's head.
+        heads = record.journal.manifest()[LOCK], record.entry("receipt").previous
+        same = (receipt["lock"], receipt["journal"]) == heads and _agree(verdict.as_json(), receipt["verdict"])
     except (KeyError, IndexError, TypeError) as error:
         raise ChangedError(f"its steps are not those of a run ({error!r})", RESTORE, record.folder) from error
     if not same:
