@@ -1,0 +1,190 @@
+"""The one selector: it ranks latents on discovery items, and says what each fires on."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from defeater.backends.interface import Backend
+from defeater.errors import InputError
+from defeater.rules.selection import Association, Moments, rank
+from defeater.study.item import Item
+from defeater.study.positions import Positions
+from defeater.study.section import Section
+from defeater.study.selection import Selection
+
+if TYPE_CHECKING:
+    from defeater.sae.dictionary import Dictionary
+    from defeater.sae.observed import Observed
+
+SHOWN = 10  # candidates that are described, and examples from which a latent's top tokens are counted
+_EXAMPLES, _MIDDLE_EXAMPLES = 5, 3
+_BEFORE, _AFTER = 60, 20  # characters of context
+_LATENTS_AT_ONCE = 256
+
+
+class Example(Section):
+    item: str
+    before: str  # for a picture, its prompt
+    token: str  # for a picture, the place in the grid
+    after: str
+    activation: float
+
+
+class Profile(Section):
+    latent: int
+    density: float  # the share of the positions read where it is active
+    tokens: tuple[tuple[str, int], ...]  # where its strongest activations fall, with counts, commonest first
+    top: tuple[Example, ...]
+    middle: tuple[Example, ...]  # from around the median of its activations, which top examples flatter
+
+
+class Candidate(Profile):
+    score: float
+    correlation: float
+    difference: float  # between its mean activations on the two sides; for a numeric variable, the slope
+
+
+class Selected(Section):
+    """`weights @ directions[latents]` points the way that the evidence does. The largest weight is 1 or -1."""
+
+    latents: tuple[int, ...]
+    weights: tuple[float, ...]
+    candidates: tuple[Candidate, ...]  # best first: those chosen, then the runners-up
+    searched: int
+
+
+def select(
+    backend: Backend,
+    sae: "Dictionary",
+    site: str,
+    rule: Selection,
+    items: Sequence[Item],
+    positions: Positions,
+    seeds: Sequence[int] = (0,),
+    shown: int = SHOWN,
+) -> Selected:
+    """Words are sought at all of a text's positions, since that is where they are. Other evidence uses `positions`."""
+    by_token = bool(rule.words) and hasattr(backend, "tokenize")
+    items, values = rule.labelled(items)
+    [observed] = observe(backend, items, [site], "all" if by_token else positions, seeds)
+    if by_token:
+        return choose(sae, observed, items, rule, None, shown)
+    if rule.words:
+        values = [float(bool(_pattern(rule.words).search(item.prompt))) for item in items]
+    return choose(sae, observed, items, rule, values, shown)
+
+
+def observe(
+    backend: Backend, items: Sequence[Item], sites: Sequence[str], positions: Positions, seeds: Sequence[int] = (0,)
+) -> "list[Observed]":
+    """By site, from one pass over the model."""
+    from defeater.sae.observed import Observed
+
+    traces = list(backend.trace(items, sites, positions, seeds))
+    return [
+        Observed.of([(trace.item, trace.activations[site], trace.labels) for trace in traces], backend.has_outliers)
+        for site in range(len(sites))
+    ]
+
+
+def choose(
+    sae: "Dictionary",
+    observed: "Observed",
+    items: Sequence[Item],
+    rule: Selection,
+    values: Sequence[float] | None,
+    shown: int = SHOWN,
+) -> Selected:
+    """Apply the rule to activations in hand. `values` holds one for each item, or is None to mark the rule's words."""
+    association = _on_words(sae, observed, rule.words) if values is None else _on_items(sae, observed, values)
+    lengths = sae.directions.norm(dim=1).cpu().numpy()
+    scores = association.scores(rule.by or ("correlation" if rule.words else "difference"), lengths)
+    order = rank(np.where(lengths > 0, scores, 0), either_sign=bool(rule.variable))
+    if len(order) < rule.count:
+        raise InputError(
+            f"{len(order)} latents go with this evidence, and the rule asks for {rule.count}",
+            "Lower `count`, or give more discovery items.",
+        )
+    chosen = order[: rule.count]
+    candidates = [
+        Candidate(
+            **dict(profile),
+            score=scores[profile.latent],
+            correlation=association.correlation[profile.latent],
+            difference=association.slope[profile.latent],
+        )
+        for profile in describe(sae, observed, items, order[: max(shown, rule.count)].tolist())
+    ]
+    weights = association.slope[chosen] / np.abs(association.slope[chosen]).max()
+    return Selected(latents=chosen.tolist(), weights=weights.tolist(), candidates=tuple(candidates), searched=sae.width)
+
+
+def describe(sae: "Dictionary", observed: "Observed", items: Sequence[Item], latents: Sequence[int]) -> list[Profile]:
+    profiles = []
+    for start in range(0, len(latents), _LATENTS_AT_ONCE):
+        ids = latents[start : start + _LATENTS_AT_ONCE]
+        positions, z = map(np.concatenate, zip(*observed.latents(sae, ids), strict=True))
+        profiles += [_profile(latent, z[:, column], positions, observed, items) for column, latent in enumerate(ids)]
+    return profiles
+
+
+def _on_items(sae: "Dictionary", observed: "Observed", values: Sequence[float]) -> Association:
+    moments, by_run = Moments(), np.asarray(values, dtype=float)[observed.items]
+    for runs, means in observed.means(sae):
+        moments.add(means, by_run[runs])
+    return moments.association()
+
+
+def _on_words(sae: "Dictionary", observed: "Observed", words: Sequence[str]) -> Association:
+    marked, pattern = np.zeros(len(observed.labels)), _pattern(words)
+    for start, stop in zip(observed.bounds, observed.bounds[1:], strict=False):
+        ends = np.cumsum([len(label) for label in observed.labels[start:stop]])
+        for found in pattern.finditer("".join(observed.labels[start:stop])):
+            # The word's last token, because before that the model cannot know which word it is reading.
+            marked[start + np.searchsorted(ends, found.end())] = 1
+    if not marked[observed.ordinary].any():
+        raise InputError(
+            f"none of the words {list(words)} occurs in the discovery items, past a prompt's first token",
+            "Add discovery items that use them.",
+        )
+    moments = Moments()
+    for positions, z in observed.latents(sae):
+        moments.add(z, marked[positions])
+    return moments.association()
+
+
+def _pattern(words: Sequence[str]) -> re.Pattern[str]:
+    # Scripts that are written without spaces have no word boundaries to ask for.
+    edge = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"
+    longest_first = sorted((word.strip() for word in words), key=len, reverse=True)
+    return re.compile(rf"(?<!{edge})(?:{'|'.join(map(re.escape, longest_first))})(?!{edge})", re.IGNORECASE)
+
+
+def _profile(latent: int, z: np.ndarray, positions: np.ndarray, observed: "Observed", items: Sequence[Item]) -> Profile:
+    order = rank(z, either_sign=False)
+    middle = max(_EXAMPLES, len(order) // 2)
+
+    def examples(rows: np.ndarray) -> tuple[Example, ...]:
+        return tuple(_example(positions[row], float(z[row]), observed, items) for row in rows)
+
+    return Profile(
+        latent=latent,
+        density=len(order) / len(z),
+        tokens=tuple(Counter(observed.labels[position] for position in positions[order[:SHOWN]]).most_common()),
+        top=examples(order[:_EXAMPLES]),
+        middle=examples(order[middle : middle + _MIDDLE_EXAMPLES]),
+    )
+
+
+def _example(position: int, activation: float, observed: "Observed", items: Sequence[Item]) -> Example:
+    run = int(observed.run_of(np.array(position)))
+    item, token = items[observed.items[run]], observed.labels[position]
+    rest = "".join(observed.labels[position : observed.bounds[run + 1]])
+    if (at := item.prompt.rfind(rest)) < 0:
+        before, after = f"{item.prompt[-_BEFORE:]} ", ""
+    else:
+        before, after = item.prompt[:at][-_BEFORE:], item.prompt[at + len(token) :][:_AFTER]
+    return Example(item=item.id, before=before, token=token, after=after, activation=activation)
