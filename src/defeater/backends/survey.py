@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,20 +13,22 @@ from defeater.sae.dictionary import Dictionary
 from defeater.sae.outliers import norms, ordinary
 from defeater.sae.quality import Unexplained
 from defeater.study.item import Item
+from defeater.study.positions import Positions
 
-_SAMPLE_ROWS = 256
+_SAMPLE_ITEMS, _SAMPLE_POSITIONS = 32, 16
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Of all positions but special tokens and a text's first. Outliers count toward the median and nothing else."""
+    """Outliers count toward the median and nothing else."""
 
     backend: Backend
     items: Sequence[Item]
     seeds: Sequence[int]
+    positions: Positions = "all"
 
     def median_norms(self, sites: Sequence[str]) -> list[float]:
-        traces = self.backend.trace(self.items, sites, "all", self.seeds)
+        traces = self.backend.trace(self.items, sites, self.positions, self.seeds)
         sizes = np.concatenate([torch.stack([norms(x) for x in trace.activations]).cpu() for trace in traces], axis=1)
         return np.median(sizes, axis=1).tolist() if sizes.size else [math.nan] * len(sites)
 
@@ -48,19 +50,17 @@ class Survey:
 
     def sample(self, site: str, median: float) -> np.ndarray:
         """`[row, d]`: a few hundred activations, spread evenly over the items."""
-        each = math.ceil(_SAMPLE_ROWS / (len(self.items) * len(self.seeds)))
-        stride = max(1, len(self.items) * len(self.seeds) // _SAMPLE_ROWS)
+        few = replace(self, items=self.items[:: math.ceil(len(self.items) / _SAMPLE_ITEMS)], seeds=self.seeds[:1])
         rows = [
-            x[kept][:: max(1, int(kept.sum()) // each)][:each].cpu()
-            for number, [(x, kept)] in enumerate(self._ordinary([site], [median]))
-            if number % stride == 0
+            x[kept][:: 1 + int(kept.sum()) // _SAMPLE_POSITIONS].cpu()
+            for [(x, kept)] in few._ordinary([site], [median])
         ]
         return torch.cat(rows).numpy()
 
     def _ordinary(self, sites: Sequence[str], medians: Sequence[float]) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Each item's activations whole, since some SAEs select across its positions, with a mask of those to count."""
         limits = medians if self.backend.has_outliers else [math.inf] * len(sites)
-        for trace in self.backend.trace(self.items, sites, "all", self.seeds):
+        for trace in self.backend.trace(self.items, sites, self.positions, self.seeds):
             if len(trace.labels):
                 yield [(x, ordinary(x, limit)) for x, limit in zip(trace.activations, limits, strict=True)]
 

@@ -4,6 +4,10 @@ import typer
 
 from defeater.cli.common import AsJson, Device, Folder, ScorerName, conclude
 
+Workers = Annotated[
+    str | None,
+    typer.Option(metavar="WHERE", help="Spread the work: gpus, a list such as cuda:0,cuda:1, ray, or a Ray address."),
+]
 Explore = Annotated[
     list[str] | None,
     typer.Option(
@@ -14,7 +18,12 @@ Explore = Annotated[
 
 
 def run(
-    folder: Folder, device: Device = None, scorer: ScorerName = None, explore: Explore = None, as_json: AsJson = False
+    folder: Folder,
+    device: Device = None,
+    workers: Workers = None,
+    scorer: ScorerName = None,
+    explore: Explore = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run or resume a frozen study, and print its verdict."""
     from defeater.workflows.exploratory import run_exploratory
@@ -24,4 +33,4 @@ def run(
     function = import_scorer(scorer, folder) if scorer else None
     if explore:
         conclude(run_exploratory(folder, explore, scorer=function, device=device), as_json)
-    conclude(run(folder, scorer=function, device=device), as_json)
+    conclude(run(folder, scorer=function, device=device, workers=workers), as_json)

@@ -11,8 +11,8 @@ Recompute = Annotated[bool, typer.Option("--recompute", help="Also load the mode
 
 def verify(
     folder: Folder,
-    recompute: Roots = Annotated[Path | None, typer.Option(metavar="FILE.pem", help="Timestamp authorities that you trust.")]
-Recompute = False,
+    recompute: Recompute = False,
+    roots: Roots = None,
     device: Device = None,
     scorer: ScorerName = None,
     as_json: AsJson = False,
@@ -22,7 +22,8 @@ Recompute = False,
     from defeater.workflows.scorer import import_scorer
     from defeater.workflows.verify import verify
 
-    found = verify(folder, recompute=recompute, scorer=import_scorer(scorer, folder) if scorer else None, device=device)
+    function = import_scorer(scorer, folder) if scorer else None
+    found = verify(folder, roots=roots, recompute=recompute, scorer=function, device=device)
     verdict = found.verdict
     if as_json:
         account = {

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
 
 # A crash loses at most one chunk. They are fixed, so that a record does not depend on the machine's memory.
-_CELLS_PER_CHUNK = {"language": 2048, "diffusion": 128}
+_CELLS_PER_CHUNK = {"language": 2048, "diffusion": 512}
 
 
 @dataclass

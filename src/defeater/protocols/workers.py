@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from queue import SimpleQueue
 from typing import Any
 
@@ -58,16 +58,16 @@ class _Died(Exception):
     pass
 
 
+def _portable(bench: Bench, device: str | None) -> Bench:
+    equipment = replace(bench.equipment, device=device, model=None)
+    return replace(bench, base=bench.base.resolve(), folders={}, equipment=equipment)
+
+
 @dataclass
 class _Remote:
     """Lives in the worker. It trusts the pins and not the driver's copy of the files."""
 
     bench: Bench
-
-    @classmethod
-    def of(cls, bench: Bench, device: str | None) -> "_Remote":
-        equipment = replace(bench.equipment, device=device, model=None)
-        return cls(replace(bench, base=bench.base.resolve(), folders={}, equipment=equipment))
 
     @cached_property
     def _measurer(self) -> Measurer:
@@ -122,10 +122,11 @@ def _on_devices(bench: Bench, where: str, closing: ExitStack) -> list[Worker]:
         raise InputError("there is no GPU here", "Leave the option out.", field="--workers")
     # This process needs the model for the steps between measurements anyway, so it is the first worker.
     bench.equipment = replace(bench.equipment, device=devices[0])
-    processes = [_Process(_Remote.of(bench, device)) for device in devices[1:]]
+    processes = [_Process(_Remote(_portable(bench, device))) for device in devices[1:]]
     for process in processes:
         closing.callback(process.stop)
-    return [Measurer(bench.backend), *processes]
+    here = cache(lambda: Measurer(bench.backend))
+    return [lambda job: here()(job), *processes]
 
 
 def _on_ray(bench: Bench, where: str, closing: ExitStack) -> list[Worker]:
@@ -143,7 +144,7 @@ def _on_ray(bench: Bench, where: str, closing: ExitStack) -> list[Worker]:
         closing.callback(ray.shutdown)
 
     def worker(**needs: float) -> Worker:
-        actor: Any = ray.remote(_Remote).options(max_restarts=-1, **needs).remote(_Remote.of(bench, None).bench)
+        actor: Any = ray.remote(_Remote).options(max_restarts=-1, **needs).remote(_portable(bench, None))
         closing.callback(ray.kill, actor)
 
         def measure(job: Job) -> Done:

@@ -31,7 +31,7 @@ def _facts(details: dict) -> list[tuple[str, str]]:
         unit = f"latent {', '.join(map(str, feature['latents']))}" if feature["latents"] else "a vector"
         facts.append(("feature", f"{feature['label']}: {unit} at {feature['site']}"))
         if feature["top_tokens"]:
-            facts.append(("top tokens", " ".join(map(repr, feature["top_tokens"]))))
+            facts.append(("top tokens", ", ".join(f"{token!r} x{count}" for token, count in feature["top_tokens"])))
     if dose := details.get("dose"):
         facts.append(("dose", f"{number(dose)}, chosen on calibration items and sealed"))
     if len(seeds := details.get("per_seed", {}).get("effect", [])) > 1:

@@ -1,5 +1,6 @@
 """Run a frozen study, or go on with one that was stopped."""
 
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from defeater.errors import blaming
 from defeater.protocols.bench import Bench, Equipment, Scorer
 from defeater.protocols.kinds import judge, kind
 from defeater.protocols.session import Session
+from defeater.protocols.workers import Workers
 from defeater.record.changes import refuse_altered, refuse_edited
 from defeater.record.record import Record
 from defeater.rules.verdict import Verdict
@@ -16,26 +18,32 @@ from defeater.workflows.scorer import checked_scorer
 
 
 def run(
-    folder: str | PathLike[str], *, model: Any = None, scorer: Scorer | None = None, device: str | None = None
+    folder: str | PathLike[str],
+    *,
+    model: Any = None,
+    scorer: Scorer | None = None,
+    device: str | None = None,
+    workers: str | None = None,
 ) -> Verdict:
     """Measure what is not yet on record, and judge it.
 
     `model` is the study's model, already loaded; its weights must be the pinned ones. `scorer` is the function that a
-    `function` metric names, which is never imported on a study's say-so.
+    `function` metric names, which is never imported on a study's say-so. `workers` is "gpus", a list such as
+    "cuda:0,cuda:1", "ray", or a Ray cluster's address.
     """
     record = Record(Path(folder))
     with record.journal.writing():
         refuse_altered(record)
         refuse_edited(record)
         equipment = Equipment(device, model, None if record.finished else checked_scorer(record, scorer))
-        return carry_out(record, Bench.pinned(record.study, record.base, record.lock.pins, equipment))
+        return carry_out(record, Bench.pinned(record.study, record.base, record.lock.pins, equipment), workers)
 
 
-def carry_out(record: Record, bench: Bench) -> Verdict:
+def carry_out(record: Record, bench: Bench, workers: str | None = None) -> Verdict:
     if record.finished:
         return judge(record)
-    with blaming(record.base / STUDY_FILE):
-        kind(record.study.kind).conduct(Session(record, bench))
+    with blaming(record.base / STUDY_FILE), ExitStack() as closing:
+        kind(record.study.kind).conduct(Session(record, bench, Workers(bench, workers, closing) if workers else None))
     verdict = judge(record)
     record.finish(verdict.as_json())
     return verdict

@@ -59,6 +59,6 @@ def planted_rows(shape: tuple[int, ...], seed: int) -> np.ndarray:
 
 
 def activation_like(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """`[count, 1, d]`: controls for a raw vector, with the activations' covariance. Isotropic ones are easier to beat."""
+    """`[count, 1, d]`: a raw vector's controls. They have the activations' covariance, which is harder to beat."""
     mixtures = np.random.default_rng(seed).standard_normal((count, 1, len(sample)))
     return unit_length(mixtures @ (sample - sample.mean(axis=0)))

@@ -42,9 +42,9 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> Steering
     if feature.vector:
         read_direction(bench.base / feature.vector, bench.backend.width(site))
     elif study.sae and study.sae.train:
-        _check_latents(feature.latents, study.sae.train.width, None)
+        check_latents(feature.latents, study.sae.train.width, None)
     else:
-        _check_latents(feature.latents, bench.sae.width, bench.sae)
+        check_latents(feature.latents, bench.sae.width, bench.sae)
     check_items(bench, items, site, steer, study.metric)
     if rule.name == "strict":
         check_positive(bench, controls, study.metric, site, items[HELD_OUT])
@@ -120,7 +120,7 @@ def check_size(items: dict[str, list[Item]], steer: Steer, controls: Controls, r
         raise InputError("one item gives no bound on collateral", "Give two or more.", field="items.calibration")
 
 
-def _check_latents(latents: tuple[int, ...], width: int, sae: "Dictionary | None") -> None:
+def check_latents(latents: tuple[int, ...], width: int, sae: "Dictionary | None") -> None:
     for latent in latents:
         if latent >= width:
             fix = f"Choose ids from 0 to {width - 1}, or name the SAE that the id came from."

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,10 @@ def calibrate(session: Session) -> "Run":
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
     sae = None if study.feature.vector else groundwork.study_sae(session, declared)
-    load = record.step("load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule))
+    whole = design.surveyed(study.steer)
+    load = record.step(
+        "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)
+    )
     site = stored.site()
     found = record.step("unit", lambda: groundwork.describe_unit(session, study, sae, site))
     stored.controls()
@@ -70,7 +74,7 @@ class Run:
 
         strict = self.study.rule.name == "strict"
         positives = [self._positive(dose_arm("positive", dose), dose) for dose in POSITIVE_DOSES if strict]
-        readouts = self._readouts(damage=True)
+        readouts = self.readouts(damage=True)
         self.session.measure(
             "calibration", record.items("calibration"), arms(steer) + positives, readouts, steer.seeds or ()
         )
@@ -91,8 +95,8 @@ class Run:
         self._collateral("test-collateral", judged(design.for_reference(steer)), half=1)
 
         blocks = []
-        for number, (block, shown) in enumerate(self._blocks(arms, self._controls(seal)), 1):
-            readouts = self._readouts(damage=number == 1, exhibit=shown)
+        for number, (block, shown) in enumerate(self._blocks(arms, self.controls(seal.choices)), 1):
+            readouts = self.readouts(damage=number == 1, exhibit=shown)
             blocks.append(self.session.measure(f"test-{number}", items, block, readouts, steer.seeds or ()))
             if study.controls.curtail and is_settled(self.stored.effects(blocks), study.rule):
                 break
@@ -111,8 +115,8 @@ class Run:
         lots = [(controls[start:end], end == pictured) for start, end in pairwise(cuts)]
         return [(arms, not isinstance(study.metric, Contrast)), *(lot for lot in lots if lot[0])]
 
-    def _controls(self, seal: Seal) -> list[Arm]:
-        members, sae = seal.choices["controls"], self.unit.sae
+    def controls(self, chosen: dict[str, Any]) -> list[Arm]:
+        members, sae = chosen["controls"], self.unit.sae
         if sae:
             names = [f"control-{'+'.join(map(str, latents))}" for latents in members]
             rows = sae.directions.numpy()[np.array(members)]
@@ -120,7 +124,7 @@ class Run:
             names = [f"control-{number}" for number in range(1, len(members) + 1)]
             rows = activation_like(self.session.record.read("unit")["sample"], len(members), self.study.controls.seed)
         return [
-            self.unit.arm(name, self.study.steer, seal.choices["dose"], along)
+            self.unit.arm(name, self.study.steer, chosen["dose"], along)
             for name, along in zip(names, rows, strict=True)
         ]
 
@@ -139,7 +143,7 @@ class Run:
         vector = record.step("positive", find)["direction"] * np.float32(dose * self.unit.norm)
         return Arm(name, (Add(site, study.steer.positions, vector, bool(study.steer.reply)),))
 
-    def _readouts(self, damage: bool, exhibit: bool = False) -> dict[str, Readout]:
+    def readouts(self, damage: bool, exhibit: bool = False) -> dict[str, Readout]:
         steer, metric = self.study.steer, self.study.metric
         readouts: dict[str, Readout] = {"score": Score(metric)}
         if damage and not design.on_reference(steer):

@@ -7,7 +7,7 @@ from defeater.errors import InputError
 from defeater.study.item import Item
 from defeater.study.language import Contrast, TextMetric
 from defeater.study.model import Metric, ModelSpec
-from defeater.study.positions import Span
+from defeater.study.positions import Positions, Region, Span
 from defeater.study.rule import Rule
 from defeater.study.steering import Controls, Steer
 
@@ -56,6 +56,11 @@ def resolved_controls(controls: Controls, rule: Rule) -> Controls:
     )
 
 
+def surveyed(steer: Steer) -> Positions:
+    """Where norms, densities and the load check are read: everywhere, but for a picture only at the steered steps."""
+    return Region(steps=steer.positions.steps) if isinstance(steer.positions, Region) else "all"
+
+
 def on_reference(steer: Steer) -> bool:
     """Whether collateral is read on the reference items, as for text, or on the scored outputs themselves."""
     return steer.collateral in ("kl", "loss")
@@ -74,7 +79,7 @@ def damage(steer: Steer, metric: Metric) -> Damage:
 
 
 def reference_halves(items: Sequence[Item], rule: Rule) -> tuple[list[Item], list[Item]]:
-    """Those that admit a dose and those that judge it. The strict rule deals them out in turn, a whole group at a time."""
+    """Those that admit a dose and those that judge it. The strict rule deals them out in turn, by whole groups."""
     if rule.name == "classic":
         return list(items), list(items)
     turn = {unit: number % 2 for number, unit in enumerate(units(items))}

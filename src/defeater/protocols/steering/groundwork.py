@@ -10,10 +10,12 @@ from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.protocols.session import Session
 from defeater.protocols.steering.arms import Unit, unit_length
+from defeater.protocols.steering.design import surveyed
 from defeater.record.record import Step
 from defeater.study.item import Item
 from defeater.study.language import Contrast, WordList
 from defeater.study.model import Metric
+from defeater.study.positions import Positions
 from defeater.study.rule import Rule
 from defeater.study.steering import Controls, Steer, SteeringStudy
 from defeater.study.vectors import read_direction
@@ -34,7 +36,13 @@ def study_sae(session: Session, site: str) -> "Dictionary":
 
 
 def load_check(
-    backend: Backend, sae: "Dictionary | None", site: str, items: Sequence[Item], seeds: Sequence[int], rule: Rule
+    backend: Backend,
+    sae: "Dictionary | None",
+    site: str,
+    items: Sequence[Item],
+    seeds: Sequence[int],
+    rule: Rule,
+    positions: Positions = "all",
 ) -> Step:
     """The median norm where the edit is written, and by view of the site, its median norm and the SAE's FVU."""
     from defeater.backends.survey import Survey
@@ -45,7 +53,7 @@ def load_check(
         with suppress(InputError):  # a module that changes the width has no update
             backend.width(f"{written}:update")
             views.append(f"{written}:update")
-    survey = Survey(backend, items, seeds)
+    survey = Survey(backend, items, seeds, positions)
     medians = dict(zip(views, survey.median_norms(views), strict=True))
     known = "update" if site != written else sae and sae.conventions.view
     if known and rule.name == "strict":
@@ -62,7 +70,9 @@ def describe_unit(session: Session, study: SteeringStudy, sae: "Dictionary | Non
 
     feature, backend, load = study.feature, session.backend, session.record.read("load")
     assert study.steer.seeds and study.steer.doses
-    survey = Survey(backend, session.record.items("reference"), study.steer.seeds[:_REFERENCE_SEEDS])
+    survey = Survey(
+        backend, session.record.items("reference"), study.steer.seeds[:_REFERENCE_SEEDS], surveyed(study.steer)
+    )
     sample = survey.sample(site, load["medians"][site])
     step: dict[str, Any] = {"latents": list(feature.latents), "weights": feature.weights, "output_scale": 1.0}
     if sae is None:
@@ -91,7 +101,7 @@ def positive_direction(
     if controls.positive:
         pair = [Item("positive", prompt) for prompt in controls.positive]
         sums = np.zeros((2, backend.width(site)))
-        for trace in backend.trace(pair, [site], "last" if steer.positions == "last" else "all", steer.seeds):
+        for trace in backend.trace(pair, [site], "last" if steer.positions == "last" else surveyed(steer), steer.seeds):
             sums[trace.item] += trace.activations[0].mean(0).cpu().numpy()
         return unit_length(sums[0] - sums[1])
     if isinstance(metric, WordList):  # sampling has no gradient, but the chance of saying the words next has
@@ -107,9 +117,10 @@ def _selected(session: Session, study: SteeringStudy, sae: "Dictionary", site: s
 
     rule, steer = study.feature.select, study.steer
     assert rule and steer.seeds and steer.positions is not None
-    positions = "all" if rule.words else steer.positions or "all"
-    chosen = select(session.backend, sae, site, rule, session.record.items("discovery"), positions, steer.seeds[:1])
-    return chosen.model_dump(mode="json")
+    items = session.record.items("discovery")
+    chosen = select(session.backend, sae, site, rule, items, steer.positions or "all", steer.seeds[:1])
+    lengths = sae.directions[list(chosen.latents)].norm(dim=1).numpy()  # a study's weights are of unit directions
+    return chosen.model_dump(mode="json") | {"weights": (lengths * chosen.weights).tolist()}
 
 
 def _spaced(words: Sequence[str]) -> tuple[str, ...]:

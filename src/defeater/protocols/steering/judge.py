@@ -6,6 +6,7 @@ from typing import Any, TextIO
 from defeater.errors import ChangedError, InputError
 from defeater.protocols.steering.choices import Halt
 from defeater.protocols.steering.stored import Stored
+from defeater.protocols.table import write_effects
 from defeater.record.journal import RESTORE
 from defeater.record.measurement import Measurement, is_measured, proofs, read_measurement
 from defeater.record.record import Record
@@ -38,13 +39,12 @@ def judge(record: Record) -> Verdict:
     if len(blocks[0].seeds) == 1 and study.rule.name == "classic":
         stand_in = "the items' strata" if effects.feature.effect.strata else "all the items, as one stratum,"
         notes.append(f"The score has one seed, so {stand_in} stand in for seeds in P4.")
-    picked = [candidate for candidate in unit.get("candidates", []) if candidate["latent"] in chosen["latents"]]
     details = {
         "feature": {
             "label": study.feature.label,
             "site": chosen["site"],
             "latents": chosen["latents"],
-            "top_tokens": [example["token"] for candidate in picked[:1] for example in candidate["top"]],
+            "top_tokens": unit["candidates"][0]["tokens"] if "candidates" in unit else [],
         },
         "dose": chosen["dose"],
         "engine": max(proofs(record), key=lambda proof: (proof["path"] == "plain", proof["difference"] or 0)),
@@ -54,8 +54,6 @@ def judge(record: Record) -> Verdict:
 
 
 def export(record: Record, stream: TextIO) -> None:
-    from defeater.rules.table import write_effects
-
     if not record.has("seal"):
         raise InputError(
             "the study stopped before any held-out item was measured", "See why: defeater verify", record.folder
