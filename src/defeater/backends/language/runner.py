@@ -1,0 +1,127 @@
+"""Cutting a job into batches, on either path. Memory is bounded by the batch, never by the number of arms."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from defeater.backends.batching import fitting, in_batches
+from defeater.backends.interface import UNSTEERED, Activations, Arm
+from defeater.backends.language.forest import Forest, Tree
+from defeater.backends.language.path import Path
+from defeater.backends.language.plain import PlainPath
+from defeater.backends.language.prompts import Prompt
+from defeater.backends.language.readings import Reader, Reading
+from defeater.backends.language.sampler import Sampler
+from defeater.backends.language.sites import Sites
+from defeater.backends.language.visits import alike
+
+T = TypeVar("T")
+
+# Past these sizes a product runs no faster, and on a CPU its operands fall out of the cache.
+_MOST_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_MOST_SAMPLES = {"cpu": 256, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class Runner:
+    path: Path
+    sites: Sites
+    device: torch.device
+
+    def tokens(self) -> int:
+        """How many tokens a batch may hold."""
+        working = 4 * (6 * self.sites.widest + self.sites.vocabulary // 4)
+        return fitting(self.device, working + self._cache_bytes(), _MOST_TOKENS.get(self.device.type, 2048))
+
+    def read(self, reading: Reading, arms: Sequence[Arm]) -> list[np.ndarray]:
+        """One array for each readout, starting `[arm, item]`."""
+        trees, limit = sorted(reading.trees, key=len), self.tokens()
+        results: list[np.ndarray] = []
+
+        def items(part: slice) -> None:
+            forest = Forest(trees[part])
+            prepared = self.path.prepare(forest, arms, reading.watched)
+            reader = Reader(reading, forest, self.path.head, prepared)
+
+            def some(chosen: list[int]) -> None:
+                parts = [result.numpy() for result in reader.read(prepared.run([arms[index] for index in chosen]))]
+                if not results:
+                    results.extend(np.empty((len(arms), len(trees), *part.shape[2:]), part.dtype) for part in parts)
+                for result, part in zip(results, parts, strict=True):
+                    result[np.ix_(chosen, [tree.index for tree in forest.trees])] = part
+
+            for group in alike(arms):
+                _each(group, prepared.cost(arms[group[0]]), limit, some)
+
+        list(in_batches([reading.cost(tree) for tree in trees], limit, items))
+        return results
+
+    def trace(self, prompts: Sequence[Prompt], watched: Sequence[Activations]) -> Iterator[tuple[Forest, list[Tensor]]]:
+        """Batches in item order, with each site's activations as `[chosen node, d]`."""
+
+        def items(part: slice) -> tuple[Forest, list[Tensor]]:
+            forest = Forest([Tree(prompt, 0) for prompt in prompts[part]])
+            outputs = self.path.prepare(forest, [UNSTEERED], watched).run([UNSTEERED])
+            return forest, [activations[0] for activations in outputs.activations]
+
+        return in_batches([len(prompt.ids) for prompt in prompts], self.tokens(), items)
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        arms: Sequence[Arm],
+        seeds: Sequence[int],
+        steps: int,
+        sampler: Callable[[Sequence[Prompt], Sequence[int]], Sampler],
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens `[arm, item, seed, step]`, and which of those texts met a non-finite logit."""
+        tokens = np.empty((len(arms), len(prompts), len(seeds), steps), int)
+        broken = np.empty(tokens.shape[:3], bool)
+        longest = max(len(prompt.ids) for prompt in prompts)
+        row_bytes = (longest + steps) * self._cache_bytes() + 4 * (4 * self.sites.vocabulary + 6 * self.sites.widest)
+        rows, limit = fitting(self.device, row_bytes, _MOST_SAMPLES.get(self.device.type, 256)), self.tokens()
+        # In tokens, so that one limit bounds both the prompts' pass and the rows that are decoded together.
+        row_cost = max(1, limit // rows)
+
+        def items(trees: list[Tree], copies: list[int]) -> None:
+            forest = Forest(trees)
+            prepared = self.path.prepare(forest, arms, sampling=True)
+
+            def some(chosen: list[int]) -> None:
+                choose = sampler([tree.prompt for tree in trees], [seeds[copy] for copy in copies])
+                prepared.sample([arms[index] for index in chosen], len(copies), steps, choose)
+                cells = np.ix_(chosen, [tree.index for tree in trees], copies)
+                tokens[cells], broken[cells] = choose.result()
+
+            for group in alike(arms):
+                cost = max(prepared.cost(arms[group[0]]), len(trees) * len(copies) * row_cost)
+                _each(group, cost, limit, some)
+
+        def batch(trees: list[Tree], copies: list[int]) -> None:
+            plain = isinstance(self.path, PlainPath)
+            costs = [max(len(tree) * (len(copies) if plain else 1), len(copies) * row_cost) for tree in trees]
+            list(in_batches(costs, limit, lambda part: items(trees[part], copies)))
+
+        def seeded(copies: list[int]) -> None:
+            trees = sorted((Tree(one, at, reads=[len(one.ids) - 1]) for at, one in enumerate(prompts)), key=len)
+            for _, same in groupby(trees, len if isinstance(self.path, PlainPath) else bool):
+                batch(list(same), copies)
+
+        _each(list(range(len(seeds))), 1, rows, seeded)
+        return tokens, broken
+
+    def _cache_bytes(self) -> int:
+        """Of one token's keys and values, in all layers."""
+        config: Any = self.sites.model.config.get_text_config()
+        share = (getattr(config, "num_key_value_heads", None) or 1) / (getattr(config, "num_attention_heads", 0) or 1)
+        width = self.sites["hook_embed"].width * (share if hasattr(config, "num_key_value_heads") else 1)
+        return int(2 * width * len(self.sites.blocks) * self.sites.model.dtype.itemsize)
+
+
+def _each(things: list[T], cost: int, limit: int, work: Callable[[list[T]], None]) -> None:
+    list(in_batches([cost] * len(things), limit, lambda part: work(things[part])))

@@ -1,0 +1,113 @@
+"""Scores for sampled text: a word list, a classifier, or the caller's own function."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from defeater.backends.batching import in_batches
+from defeater.backends.interface import Resources
+from defeater.backends.language.loading import load_tokenizer, load_weights
+from defeater.errors import InputError, blaming, nearest
+from defeater.study.language import Function, TextClassifier, WordList
+
+Scorer = Callable[[list[str], list[str]], Sequence[float] | np.ndarray]  # prompts and continuations to scores
+
+_CLASSIFIER_TOKENS = 4096
+
+
+def open_scorer(metric: WordList | TextClassifier | Function, resources: Resources, device: torch.device) -> Scorer:
+    if isinstance(metric, WordList):
+        target, contrast = _any_of(metric.target), _any_of(metric.contrast)
+        return lambda _, texts: [bool(target.search(text)) - bool(contrast.search(text)) for text in texts]
+    if isinstance(metric, TextClassifier):
+        with blaming(field="metric.source"):
+            return Classifier(resources.folders[metric.source], metric.label, device)
+    if resources.scorer is None:
+        raise InputError(
+            f"the study is scored by the function {metric.name!r}, which was not handed over",
+            "A study file runs no code by itself. Pass the function as `scorer`.",
+            field="metric.name",
+        )
+    return _checked(resources.scorer, metric.name)
+
+
+def _any_of(words: Sequence[str]) -> re.Pattern[str]:
+    """Whole words in any case. Scripts that are written without spaces have no word edges to respect."""
+
+    def edge(letter: str, guard: str) -> str:
+        return "" if unicodedata.east_asian_width(letter) == "W" else guard
+
+    words = [word.strip() or word for word in words]
+    patterns = [edge(word[0], r"(?<!\w)") + re.escape(word) + edge(word[-1], r"(?!\w)") for word in words]
+    return re.compile("|".join(patterns) or "(?!)", re.IGNORECASE)
+
+
+def _checked(function: Scorer, name: str) -> Scorer:
+    def score(prompts: list[str], texts: list[str]) -> np.ndarray:
+        try:
+            scores = np.array([float(value) for value in function(prompts, texts)])
+        except Exception as error:
+            raise InputError(
+                f"the function {name!r} failed ({type(error).__name__}: {error})",
+                "It takes a list of prompts and a list of continuations, and returns one number for each.",
+                field="metric.name",
+            ) from error
+        if len(scores) != len(texts):
+            raise InputError(
+                f"the function {name!r} returned {len(scores)} scores for {len(texts)} texts",
+                "Return one number for each.",
+                field="metric.name",
+            )
+        return scores
+
+    return score
+
+
+class Classifier:
+    """The probability of one label. A text too long for the classifier gets the mean over its windows."""
+
+    def __init__(self, folder: Path, label: str, device: torch.device) -> None:
+        kind = transformers.AutoModelForSequenceClassification
+        self.model, self.tokenizer = load_weights(kind, folder, dtype=torch.float32).to(device), load_tokenizer(folder)
+        config = self.model.config
+        labels = {name: index for index, name in config.id2label.items()}
+        if label not in labels:
+            raise InputError(
+                f"the classifier has no label {label!r}",
+                f"{nearest(label, labels)}Its labels are: {', '.join(labels)}.",
+                field="metric.label",
+            )
+        self.label = labels[label]
+        self.exclusive = len(labels) > 1 and config.problem_type != "multi_label_classification"
+        # Some encoders count positions from 2.
+        self.window = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
+
+    def __call__(self, prompts: list[str], texts: list[str]) -> np.ndarray:
+        distinct = {text: index for index, text in enumerate(dict.fromkeys(texts))}
+        encoded = self.tokenizer(
+            list(distinct), truncation=True, max_length=self.window, return_overflowing_tokens=True
+        )
+        windows = [ids or [self.tokenizer.eos_token_id] for ids in encoded["input_ids"]]
+        scores = np.empty(len(windows))
+        # Windows of one length run together, so that no padding can reach a score.
+        for length, same in groupby(
+            sorted(range(len(windows)), key=lambda at: len(windows[at])), lambda at: len(windows[at])
+        ):
+            rows = list(same)
+            scores[rows] = self._read(torch.tensor([windows[row] for row in rows]).view(-1, length))
+        owners = encoded["overflow_to_sample_mapping"]
+        return (np.bincount(owners, scores) / np.bincount(owners))[[distinct[text] for text in texts]]
+
+    def _read(self, ids: torch.Tensor) -> np.ndarray:
+        def work(part: slice) -> np.ndarray:
+            logits = self.model(input_ids=ids[part].to(self.model.device)).logits
+            logits = logits.where(logits.isfinite().all(-1, keepdim=True), torch.nan)
+            return (logits.softmax(-1) if self.exclusive else logits.sigmoid())[:, self.label].cpu().numpy()
+
+        return np.concatenate(list(in_batches([ids.shape[1]] * len(ids), _CLASSIFIER_TOKENS, work)))
