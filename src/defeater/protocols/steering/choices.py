@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from defeater.record.measurement import Measurement
+from defeater.record.record import Step
 from defeater.rules.controls import draw_controls
 from defeater.rules.effects import Cells
 from defeater.rules.steering import admissible
@@ -26,6 +27,12 @@ class Halt(Exception):
 def not_finite(what: str) -> Halt:
     finding = Finding("V", "validity", Result.REFUTED, needs="every value is finite", note=what)
     return Halt(Outcome.INVALID, f"{what} Try a dtype with more range, or a smaller dose.", finding)
+
+
+def checked_site(load: Step, declared: str) -> str:
+    if not load["norm"]:
+        raise not_finite("The unsteered activations are not finite, or are zero.")
+    return loaded_site(load["unexplained"]) if load["unexplained"] else declared
 
 
 def loaded_site(unexplained: Mapping[str, float | None]) -> str:

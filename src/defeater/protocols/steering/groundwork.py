@@ -23,7 +23,7 @@ from defeater.study.vectors import read_direction
 if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
 
-_REFERENCE_SEEDS = 2
+REFERENCE_SEEDS = 2
 
 
 def study_sae(session: Session, site: str) -> "Dictionary":
@@ -71,7 +71,7 @@ def describe_unit(session: Session, study: SteeringStudy, sae: "Dictionary | Non
     feature, backend, load = study.feature, session.backend, session.record.read("load")
     assert study.steer.seeds and study.steer.doses
     survey = Survey(
-        backend, session.record.items("reference"), study.steer.seeds[:_REFERENCE_SEEDS], surveyed(study.steer)
+        backend, session.record.items("reference"), study.steer.seeds[:REFERENCE_SEEDS], surveyed(study.steer)
     )
     sample = survey.sample(site, load["medians"][site])
     step: dict[str, Any] = {"latents": list(feature.latents), "weights": feature.weights, "output_scale": 1.0}

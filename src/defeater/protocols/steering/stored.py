@@ -25,10 +25,7 @@ class Stored:
         return cast(SteeringStudy, self.record.study)
 
     def site(self) -> str:
-        load = self.record.read("load")
-        if not load["norm"]:
-            raise choices.not_finite("The unsteered activations are not finite, or are zero.")
-        return choices.loaded_site(load["unexplained"]) if load["unexplained"] else str(self.study.feature.site)
+        return choices.checked_site(self.record.read("load"), str(self.study.feature.site))
 
     def controls(self) -> list[list[int]]:
         """The controls' latents. A raw vector's controls have none."""
