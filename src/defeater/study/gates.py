@@ -34,7 +34,7 @@ class Thresholds(Section):
     opposed: Fraction = 0.40  # correlation with each indicator where target and rival conflict
     margin: Fraction = 0.15  # correlation with the target, less that with a rival
     collinear: Fraction = 0.8  # the largest cosine with a rival's direction
-    effect: Positive = 0.10  # the least effect, in standard deviations of the unsteered outcome
+    effect: Positive = 0.10  # the least effect, in standard deviations of what it acts on
     max_collateral: Annotated[float, Field(ge=0, strict=True)] = 0.1  # on unrelated items
     answer_mass: Fraction = 0.5  # the share of its probability that an undamaged dose leaves on the task's answers
     reconstruction: Annotated[float, Field(ge=1, strict=True)] = 2.0  # the factor by which it may raise the SAE's error

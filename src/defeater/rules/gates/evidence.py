@@ -21,11 +21,10 @@ Arrays = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Claim:
-    """The dossier, as far as the verdict needs it."""
+    """The dossier, as far as the verdict needs it. The source term is not here, so no verdict can leak it."""
 
     name: str  # the neutral operational name of the variable
     tasks: Sequence[str]
-    term: str | None = None  # private: read only after every gate has passed; None if it is not at hand
     gaps: Sequence[str] = ()  # what the dossier lacks, in words that do not hold the term
     frozen_first: bool = True  # before any feature was looked at
     models: Sequence[str] = ()  # the further models that the claim spans
