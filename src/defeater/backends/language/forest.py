@@ -52,7 +52,7 @@ class Forest:
     def chosen(self, positions: Positions) -> np.ndarray:
         """The nodes at these positions of every prompt, in order."""
         if positions not in self._chosen:
-            self._chosen[positions] = self.joined([tree.prompt.chosen(positions) for tree in self.trees])
+            self._chosen[positions] = self.joined([tree.prompt.matching(positions) for tree in self.trees])
         return self._chosen[positions]
 
     def ranks(self, nodes: np.ndarray) -> np.ndarray:

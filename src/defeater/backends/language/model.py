@@ -13,6 +13,8 @@ from defeater.backends.interface import UNSTEERED, Add, Arm, Exhibit, LogProbs, 
 from defeater.backends.language.engine import Engine
 from defeater.backends.language.loading import open_model
 from defeater.backends.language.prompts import Prompt
+from defeater.backends.language.proof import Job
+from defeater.backends.language.readings import Reading
 from defeater.errors import InputError
 from defeater.record.hub import locate
 from defeater.study.item import Item
@@ -69,9 +71,9 @@ class LanguageModel(Engine):
 
     def chosen(self, prompt: str, positions: Any) -> list[tuple[int, str]]:
         """The index and text of each token that `positions` names."""
-        [tokenized] = self._prompts(_items([prompt]))
+        [tokenized] = self._prompter.prompts(_items([prompt]))
         indices = tokenized.chosen(_valid(Positions, positions, "positions"))
-        return [(index, self.tokenizer.decode([tokenized.ids[index]])) for index in indices]
+        return list(zip(indices, self._prompter.labels([tokenized.ids[index] for index in indices]), strict=True))
 
     @property
     def start(self) -> list[int]:
@@ -90,7 +92,6 @@ class LanguageModel(Engine):
         """Float32 activations `[row, position, d]` at each site. Nothing past the last site is run."""
         rows = torch.as_tensor(token_ids).tolist()
         prompts = [Prompt(Item(f"row {index}", ""), ids) for index, ids in enumerate(rows)]
-        self._prompter.fit(prompts[0], 0)
         batches = [activations for _, activations in self._trace(prompts, sites, "every")]
         return [torch.cat(parts).unflatten(0, (len(rows), -1)) for parts in zip(*batches, strict=True)]
 
@@ -104,11 +105,11 @@ class LanguageModel(Engine):
         sampling, numbers = Sampling.model_construct(tokens=length - len(self.start)), range(start, start + rows)
         self._prompter.fit(prompt, sampling.tokens)
         with self._arithmetic():
-            runner = self._referee.runner([prompt], [UNSTEERED], [], [sampling])
-            tokens, broken = self._sample(runner, [prompt], [UNSTEERED], numbers, sampling, endless=True)
-        if broken.any():
+            runner = self._referee.runner(Job(Reading(self._prompter, [prompt], []), [UNSTEERED], sampling.tokens))
+            replies = self._writer.write(runner, [prompt], [UNSTEERED], numbers, sampling, endless=True)
+        if replies.broken.any():
             raise InputError("the model's logits are not finite", "Use float32.", field="model.dtype")
-        return torch.from_numpy(np.hstack([np.tile(np.array(self.start, int), (rows, 1)), tokens[0, 0]]))
+        return torch.from_numpy(np.hstack([np.tile(np.array(self.start, int), (rows, 1)), replies.tokens[0, 0]]))
 
 
 def _valid(kind: Any, value: Any, name: str) -> Any:

@@ -20,10 +20,10 @@ class Outputs(NamedTuple):
 
 class Head(Protocol):
     def tiles(self, states: Tensor) -> Iterator[Tensor]:
-        """The float32 logits of consecutive parts of the vocabulary."""
+        """The logits of consecutive parts of the vocabulary."""
 
     def columns(self, states: Tensor, tokens: Tensor) -> Tensor:
-        """The float32 logits of these tokens alone."""
+        """The logits of these tokens alone."""
 
 
 class Prepared(Protocol):

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,10 +34,10 @@ class Logits:
 class PlainPath:
     head = Logits()
 
-    def __init__(self, model: Any, sites: Sites, device: torch.device) -> None:
-        self.model, self.sites, self.device = model, sites, device
-        self.trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        model.generation_config = transformers.GenerationConfig()  # none of the repository's own settings
+    def __init__(self, sites: Sites, device: torch.device) -> None:
+        self.model, self.sites, self.device = sites.model, sites, device
+        self.trims_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        self.model.generation_config = transformers.GenerationConfig()  # none of the repository's own settings
 
     def prepare(
         self, forest: Forest, arms: Sequence[Arm], watched: Sequence[Activations] = (), sampling: bool = False

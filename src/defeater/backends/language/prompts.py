@@ -110,6 +110,7 @@ class Prompter:
             raise InputError("this tokenizer has no start token", "Set it to false.", field="model.start_token")
         self.start = [self.opener] if wanted and self.opener is not None else []
         self._answers: dict[str, tuple[int, ...]] = {}
+        self._labels: dict[int, str] = {}
 
     def prompts(self, items: Sequence[Item]) -> list[Prompt]:
         if not items:
@@ -139,6 +140,11 @@ class Prompter:
                 raise InputError(f"the answer {text!r} has no tokens", "Write an answer, or remove it.")
             self._answers[text] = tuple(ids)
         return self._answers[text]
+
+    def labels(self, ids: Sequence[int]) -> list[str]:
+        for token in set(ids) - self._labels.keys():
+            self._labels[token] = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        return [self._labels[token] for token in ids]
 
     def fit(self, prompt: Prompt, following: int) -> None:
         """Refuse a prompt that leaves no room for `following` tokens, the last of which is never fed back."""

@@ -1,10 +1,8 @@
 """Readouts of answers as weighted sums of single tokens' log-probabilities."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from defeater.backends.interface import LogProbs, Readout, Score
 from defeater.backends.language.forest import Twigs
@@ -56,25 +54,16 @@ class Questions:
         self.count, self.branches = len(sums), len(prefixes)
         self.longest = max(map(len, answers), default=0)
 
+        # One pick for each token of each answer: the branch that it follows, the token, its sum, and its weight there.
         picks = [
-            _Term(branch[answer[:at]], token, output, weight)
+            (branch[answer[:at]], token, output, weight)
             for output, terms in enumerate(sums)
             for answer, weight in terms
             for at, token in enumerate(answer)
         ]
-        self.after = np.array([pick.branch for pick in picks], int)
-        self.tokens = np.array([pick.token for pick in picks], int)
-        self.outputs = torch.tensor([pick.output for pick in picks], dtype=torch.long)
-        self.weights = torch.tensor([pick.weight for pick in picks], dtype=torch.float64)
+        columns = np.array(picks, float).reshape(-1, 4).T
+        (self.after, self.tokens, self.outputs), self.weights = columns[:3].astype(int), columns[3]
         # Where targets and contrasts follow the same tokens with equal weight, the softmax's normaliser cancels.
         net = np.zeros((self.branches, self.count))
-        np.add.at(net, (self.after, self.outputs.numpy()), self.weights.numpy())
+        np.add.at(net, (self.after, self.outputs), self.weights)
         self.normalised = np.flatnonzero((np.abs(net) > 1e-12).any(1))
-
-
-@dataclass(frozen=True, slots=True)
-class _Term:
-    branch: int
-    token: int
-    output: int
-    weight: float

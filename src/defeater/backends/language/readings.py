@@ -21,7 +21,7 @@ class Reading:
         self, prompter: Prompter, prompts: Sequence[Prompt], readouts: Sequence[Readout], extra: Sequence[Sum] = ()
     ) -> None:
         """`extra` sums of tokens are read too, and come back as one more result."""
-        self.readouts, self.extra = readouts, len(extra)
+        self.prompts, self.readouts, self.extra = prompts, readouts, len(extra)
         self.watched = [readout for readout in readouts if isinstance(readout, Activations)]
         self.damages = [readout for readout in readouts if isinstance(readout, Damage)]
         self.compares = any(damage.measure == "kl" for damage in self.damages)
@@ -74,8 +74,8 @@ class Reader:
         ends = list(zip(forest.starts[:-1] + forest.lengths - 1, self.questions, strict=True))
         self.rows = row[np.concatenate([end + questions.after for end, questions in ends])]
         self.tokens = np.concatenate([questions.tokens for questions in self.questions])
-        self.cells = torch.cat([at * one.count + one.outputs for at, one in enumerate(self.questions)])
-        self.weights = torch.cat([questions.weights for questions in self.questions])
+        self.cells = np.concatenate([at * one.count + one.outputs for at, one in enumerate(self.questions)])
+        self.weights = np.concatenate([questions.weights for questions in self.questions])
         self.damaged = {
             damage: forest.joined([damaged(damage, tree.prompt) for tree in forest.trees]) for damage in reading.damages
         }
@@ -92,53 +92,62 @@ class Reader:
 
     def read(self, outputs: Outputs) -> list[Tensor]:
         """One tensor on the CPU for each readout, starting `[arm, item]`."""
-        reading, forest, states = self.reading, self.forest, outputs.states
-        items, results = len(forest.trees), []
-        if states is not None:
-            arms = len(states)
-            normaliser = torch.zeros(arms, len(forest.reads), dtype=torch.float64)
-            divergence = torch.zeros_like(normaliser)
-            if len(self.whole):
-                own, expected = self._normalise(states)
-                normaliser[:, self.whole] = own.cpu()
-                if reading.compares:
-                    divergence[:, self.whole] = (own - expected - self.baseline).clamp(min=0).cpu()
-            terms = (self._logits(states, self.rows, self.tokens) - normaliser[:, self.rows]) * self.weights
-            sums = terms.new_zeros(arms, items * self.questions[0].count).index_add(1, self.cells, terms)
-            answered = sums.view(arms, items, self.questions[0].count).split([*reading.widths, reading.extra], -1)
-        activations = iter(outputs.activations)
+        reading, items = self.reading, len(self.forest.trees)
+        answered, levels = ((), {}) if outputs.states is None else self._numbers(outputs.states)
+        activations, results = iter(outputs.activations), []
         for index, readout in enumerate(reading.readouts):
             if isinstance(readout, Activations):
-                results.append(next(activations).unflatten(1, (items, -1)).cpu())
-            elif isinstance(readout, Damage) and states is not None:
-                nodes = self.damaged[readout]
-                rows = forest.ranks(forest.reads)[nodes]
-                if readout.measure == "kl":
-                    levels = divergence[:, rows]
-                else:
-                    levels = normaliser[:, rows] - self._logits(states, rows, forest.ids[nodes + 1])
-                totals = levels.new_zeros(arms, items).index_add(1, torch.from_numpy(forest.owners[nodes]), levels)
-                results.append(totals / torch.from_numpy(forest.counts(nodes)))
+                results.append(_finite(next(activations).unflatten(1, (items, -1))))
+            elif isinstance(readout, Damage):
+                results.append(levels[readout])
             else:
                 results.append(answered[index] if isinstance(readout, LogProbs) else answered[index][..., 0])
-        if reading.extra:
-            results.append(answered[-1])
-        return [result.where(result.isfinite(), torch.nan) for result in results]
+        return [*results, answered[-1]] if reading.extra else results
+
+    def _numbers(self, states: Tensor) -> tuple[Sequence[Tensor], dict[Damage, Tensor]]:
+        """The sums over answers, by readout, and the level of each damage."""
+        reading, forest = self.reading, self.forest
+        arms, items, count = len(states), len(forest.trees), self.questions[0].count
+        normaliser = states.new_zeros((arms, len(forest.reads)), dtype=torch.float64)
+        divergence = torch.zeros_like(normaliser)
+        if len(self.whole):
+            own, expected = self._normalise(states)
+            normaliser[:, self.whole] = own.to(states.device)
+            if reading.compares:
+                divergence[:, self.whole] = (own - expected - self.baseline).clamp(min=0).to(states.device)
+
+        def log_probabilities(rows: np.ndarray, tokens: np.ndarray) -> Tensor:
+            if not len(rows):
+                return normaliser[:, :0]
+            (some, row), (columns, column) = (np.unique(each, return_inverse=True) for each in (rows, tokens))
+            logits = self.head.columns(states[:, some], torch.from_numpy(columns))
+            return logits[:, row, column].to(states.device) - normaliser[:, rows]
+
+        def summed(terms: Tensor, weights: np.ndarray, cells: np.ndarray, size: int) -> Tensor:
+            weight, cell = (torch.from_numpy(each).to(terms.device) for each in (weights, cells))
+            return _finite(terms.new_zeros(arms, size).index_add(1, cell, terms * weight))
+
+        levels = {}
+        for damage, nodes in self.damaged.items():
+            rows, owners = forest.ranks(forest.reads)[nodes], forest.owners[nodes]
+            terms = divergence[:, rows] if damage.measure == "kl" else -log_probabilities(rows, forest.ids[nodes + 1])
+            levels[damage] = summed(terms, 1 / forest.counts(nodes)[owners], owners, items)
+        sums = summed(log_probabilities(self.rows, self.tokens), self.weights, self.cells, items * count)
+        return sums.view(arms, items, count).split([*reading.widths, reading.extra], -1), levels
 
     def _tiles(self, states: Tensor) -> Iterator[Tensor]:
         return self.head.tiles(states if len(self.whole) == states.shape[1] else states[:, self.whole])
 
     def _normalise(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """The log of the softmax's denominator, and the mean logit under the unsteered distribution."""
-        parts, expected = [], states.new_zeros((), dtype=torch.float64)
+        parts, expected = [], torch.zeros((), dtype=torch.float64)
         for index, tile in enumerate(self._tiles(states)):
-            parts.append(tile.logsumexp(-1))
+            # The same as `logsumexp`, but fused, and in float32 without a float32 copy of the logits.
+            parts.append(tile.amax(-1) - tile.log_softmax(-1, dtype=torch.float32).amax(-1))
             if self.unsteered:
                 expected = expected + (tile * self.unsteered[index]).sum(-1).double()
         return torch.stack(parts).double().logsumexp(0), expected
 
-    def _logits(self, states: Tensor, rows: np.ndarray, tokens: np.ndarray) -> Tensor:
-        if not len(rows):
-            return torch.zeros(len(states), 0, dtype=torch.float64)
-        (some, row), (columns, column) = (np.unique(each, return_inverse=True) for each in (rows, tokens))
-        return self.head.columns(states[:, some], torch.from_numpy(columns))[:, row, column].cpu().double()
+
+def _finite(values: Tensor) -> Tensor:
+    return values.where(values.isfinite(), torch.nan).cpu()

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,8 @@ import transformers
 
 from defeater.backends.batching import in_batches
 from defeater.backends.interface import Resources
-from defeater.backends.language.loading import load_tokenizer, load_weights
+from defeater.backends.language.loading import load_tokenizer
+from defeater.backends.weights import load_network, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.language import Function, TextClassifier, WordList
 
@@ -26,7 +26,7 @@ def open_scorer(metric: WordList | TextClassifier | Function, resources: Resourc
         target, contrast = _any_of(metric.target), _any_of(metric.contrast)
         return lambda _, texts: [bool(target.search(text)) - bool(contrast.search(text)) for text in texts]
     if isinstance(metric, TextClassifier):
-        with blaming(field="metric.source"):
+        with blaming(field="metric.source"), loading(metric.source):
             return Classifier(resources.folders[metric.source], metric.label, device)
     if resources.scorer is None:
         raise InputError(
@@ -74,7 +74,8 @@ class Classifier:
 
     def __init__(self, folder: Path, label: str, device: torch.device) -> None:
         kind = transformers.AutoModelForSequenceClassification
-        self.model, self.tokenizer = load_weights(kind, folder, dtype=torch.float32).to(device), load_tokenizer(folder)
+        self.model = load_network(kind, folder, "float32", device, trust_remote_code=False)
+        self.tokenizer = load_tokenizer(folder)
         config = self.model.config
         labels = {name: index for index, name in config.id2label.items()}
         if label not in labels:
@@ -96,11 +97,10 @@ class Classifier:
         windows = [ids or [self.tokenizer.eos_token_id] for ids in encoded["input_ids"]]
         scores = np.empty(len(windows))
         # Windows of one length run together, so that no padding can reach a score.
-        for length, same in groupby(
-            sorted(range(len(windows)), key=lambda at: len(windows[at])), lambda at: len(windows[at])
-        ):
-            rows = list(same)
-            scores[rows] = self._read(torch.tensor([windows[row] for row in rows]).view(-1, length))
+        lengths = np.array([len(window) for window in windows])
+        for length in np.unique(lengths):
+            rows = np.flatnonzero(lengths == length)
+            scores[rows] = self._read(torch.tensor([windows[row] for row in rows]))
         owners = encoded["overflow_to_sample_mapping"]
         return (np.bincount(owners, scores) / np.bincount(owners))[[distinct[text] for text in texts]]
 

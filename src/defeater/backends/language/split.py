@@ -78,7 +78,7 @@ class Shared:
         stack, forest, items = self.stack, self.forest, len(self.forest.trees)
         states, context = self._edited(arms, Recorder(stack.sites, forest, (), len(arms)))
         assert states is not None
-        tokens = choose(torch.cat(list(stack.tiles(states)), -1)[:, :, None], 0)
+        tokens = choose(torch.cat(list(stack.tiles(states)), -1)[:, :, None].float(), 0)
 
         order = torch.arange(len(arms) * items * copies, device=stack.device)
         take = order.view(len(arms), items, copies).transpose(0, 1).flatten()

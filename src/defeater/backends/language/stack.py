@@ -35,7 +35,7 @@ class Stack:
         for module in self.model.modules():
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = attention.NAME
-        quicken(self.model, set(self.sites.places))
+        quicken(self.model)
         for index, path in enumerate(sites.blocks):
             block = self.model.get_submodule(path)
             block.forward = partial(self._gate, index, block.forward)
@@ -44,7 +44,7 @@ class Stack:
         self._logits: Tensor | None = None
         self._states: Tensor | None = None
         probe = torch.linspace(-100, 100, sites.vocabulary, dtype=self.model.dtype, device=self.output.weight.device)
-        self._reshapes_logits = not torch.equal(self._finish(probe[None].clone())[0], probe.float())
+        self._reshapes_logits = not torch.equal(self._finish(probe[None].clone())[0].float(), probe.float())
 
     def stage(self, site: str) -> int:
         """The last boundary from which a pass still reaches the site, or -1 if it lies before the first."""
@@ -80,7 +80,7 @@ class Stack:
     def columns(self, states: Tensor, tokens: Tensor | slice) -> Tensor:
         weight, bias = self.output.weight, self.output.bias
         logits = nn.functional.linear(states.to(weight.device), weight[tokens], None if bias is None else bias[tokens])
-        return self._finish(logits) if self._reshapes_logits else logits.float()
+        return self._finish(logits) if self._reshapes_logits else logits
 
     def _alias(self, site: str) -> str:
         """A block's output, where it is the next block's input, is visited there: the block itself can be skipped."""
@@ -114,6 +114,6 @@ class Stack:
         self._logits = logits.view(1, -1, logits.shape[-1])
         try:
             ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-            return self.model(input_ids=ids, use_cache=False).logits.view(logits.shape).float()
+            return self.model(input_ids=ids, use_cache=False).logits.view(logits.shape)
         finally:
             self._logits = None
