@@ -133,10 +133,10 @@ def test_the_verdict_ignores_the_scale_of_the_score_and_the_order_of_items(measu
 def test_an_audit_passes_the_labels_that_scipys_benjamini_hochberg_does(rivals, not_run):
     from scipy.stats import false_discovery_control
 
-    claims = [(replace(effects(controls=()), control_means=[5.0] * r + [0.0] * (999 - r)), STRICT) for r in rivals]
+    claims = [replace(effects(controls=()), control_means=[5.0] * r + [0.0] * (999 - r)) for r in rivals]
     p = np.array([(1 + r) / 1000 for r in rivals] + [1.0] * not_run)
     adjusted = false_discovery_control(np.where(p <= 0.01, p, 1.0))[: len(rivals)]
-    verdicts, _ = audit.judge(claims, len(p), 0.05)
+    verdicts, _ = audit.judge(claims, STRICT, len(p), 0.05)
     assert [verdict.outcome == "PASS" for verdict in verdicts] == (adjusted <= 0.05 + 1e-12).tolist()
     assert [verdict.outcome == "FAIL" for verdict in verdicts] == [r == 200 for r in rivals]
 

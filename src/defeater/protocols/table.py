@@ -17,6 +17,7 @@ from defeater.study.tables import Row, Table, read_table
 _REQUIRED = "arm", "role", "item", "seed", "effect", "collateral"
 _THRESHOLDS = "min_effect", "max_collateral", "min_seed_effect", "tolerance"
 _COUNTS = "rule_seed", "planned_controls"
+COLUMNS = (*_REQUIRED, "group", "stratum", "rule", *_THRESHOLDS, *_COUNTS)
 _MEASURES = "effect", "collateral"
 _ROLES: tuple[Role, ...] = get_args(Role)
 
@@ -42,6 +43,10 @@ def _unescaped(text: str) -> str:
 
 
 def write_effects(effects: Effects, stream: TextIO, rule: Rule) -> None:
+    write_rows(COLUMNS, effect_rows(effects, rule), stream)
+
+
+def effect_rows(effects: Effects, rule: Rule) -> Iterator[list[Any]]:
     """The feature's rows also carry the rule, so that the table alone gives the run's verdict."""
     usual = Rule(min_effect=rule.min_effect, max_collateral=rule.max_collateral)
     settings = [
@@ -54,12 +59,11 @@ def write_effects(effects: Effects, stream: TextIO, rule: Rule) -> None:
         rule.seed,
         effects.planned_controls,
     ]
-    rows = (
+    return (
         [arm.name, arm.role, *row, *(settings if arm.role == "feature" else [None] * len(settings))]
         for arm in effects.arms
         for row in _rows(arm)
     )
-    write_rows([*_REQUIRED, "group", "stratum", "rule", *_THRESHOLDS, *_COUNTS], rows, stream)
 
 
 def _rows(arm: MeasuredArm) -> Iterator[list[Any]]:
@@ -100,6 +104,10 @@ def _numbers(table: Table, column: str) -> list[Any]:
 class _Reader:
     def __init__(self, path: Path) -> None:
         table = read_table(path, _REQUIRED)
+        if len({row.cells.get("claim") for row in table.rows}) > 1:
+            raise InputError(
+                "it holds several claims", "Keep the rows of one, or judge an audit with `defeater verify`."
+            )
         numeric = [name for name in ("seed", *_MEASURES, *_THRESHOLDS, *_COUNTS) if name in table.columns]
         self.arms: dict[str, _Arm] = {}
         self.labels: dict[tuple[str, str, str], str] = {}  # by measure, column and item

@@ -37,21 +37,21 @@ def _passes(effects: Effects, rule: Rule, alpha: float) -> bool:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def discoveries(claims: Sequence[tuple[Effects, Rule]], labels: int, rate: float) -> list[int]:
+def discoveries(claims: Sequence[Effects], rule: Rule, labels: int, rate: float) -> list[int]:
     """The largest set of k claims that all pass at level `k * rate / labels`. Labels that were not run count too."""
     passing, alpha = list(range(len(claims))), math.inf
     while passing and (level := _level(len(passing), labels, rate)) < alpha:
         alpha = level
-        passing = [at for at in passing if _passes(*claims[at], alpha) and not steering.non_finite(claims[at][0])]
+        passing = [at for at in passing if _passes(claims[at], rule, alpha) and not steering.non_finite(claims[at])]
     return passing
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def judge(claims: Sequence[tuple[Effects, Rule]], labels: int, rate: float) -> tuple[list[Verdict], float]:
+def judge(claims: Sequence[Effects], rule: Rule, labels: int, rate: float) -> tuple[list[Verdict], float]:
     """Each claim's verdict, and the level at which criteria were met. Refutation and validity keep the usual level."""
-    alpha = _level(len(discoveries(claims, labels, rate)), labels, rate)
+    alpha = _level(len(discoveries(claims, rule, labels, rate)), labels, rate)
     verdicts = []
-    for effects, rule in claims:
+    for effects in claims:
         verdict = steering.judge(effects, rule)
         if verdict.outcome in (Outcome.PASS, Outcome.INCONCLUSIVE):
             findings = Criteria(effects, rule, alpha).all()

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtri, ndtr
@@ -74,3 +75,17 @@ def what_would_settle(table: np.ndarray, margin: float, alpha: float = ALPHA) ->
     seeds = f" and {design.seeds} seeds" if design.seeds > table.shape[1] else ""
     ending = "meet" if margin > 0 else "refute"
     return f"If the estimate holds, a new study with {design.units} units{seeds} would probably {ending} it."
+
+
+def forecast(id: str, table: np.ndarray, margin: float, planned: Design) -> dict[str, Any]:
+    """From a pilot's `[unit, seed]`: a criterion's power in the planned design, and the least design that gives 90%."""
+    spread = Spread.of(table, cautious=True)
+    needed = spread.design(margin)
+    return {
+        "id": id,
+        "margin": margin,
+        "power": spread.power(margin, planned) if planned.units >= MIN_UNITS else 0.0,
+        "units": planned.units,
+        "units_needed": needed and needed.units,
+        "seeds_needed": needed and needed.seeds,
+    }

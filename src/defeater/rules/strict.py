@@ -72,7 +72,8 @@ class Criteria:
     def _tolerance(self) -> float:
         return self.rule.zero_tolerance
 
-    def _rivals(self, name: str) -> int:
+    def rivals(self, name: str) -> int:
+        """How many controls do as well as that arm."""
         mean = self.means[name]
         return len(self._control_means) - int(np.count_nonzero(exceeds(mean, self._control_means)))
 
@@ -99,7 +100,7 @@ class Criteria:
         measured, planned = len(self._control_means), self._planned
         if not planned:
             return _absent("S2", f"{MIN_CONTROLS} control arms", self.alpha)
-        rivals = self._rivals(self.effects.feature.name)
+        rivals = self.rivals(self.effects.feature.name)
         needs = f"share of arms at or above the feature <= {self.alpha:.3g}"
         note = f"{rivals} of {measured} controls do as well as the feature."
         if rivals > _REFUTING_SHARE * planned:
@@ -164,7 +165,7 @@ class Criteria:
         minimum = self.rule.min_effect
         if (arm := self.effects.one("planted")) is None:
             return _absent("V3", "a planted arm (a random direction)", minimum)
-        mean, rivals, measured = self.means[arm.name], self._rivals(arm.name), len(self._control_means)
+        mean, rivals, measured = self.means[arm.name], self.rivals(arm.name), len(self._control_means)
         note = f"A random direction moves the score by {mean:+.3g}"
         if exceeds(minimum, mean):
             result, note = Result.MET, f"{note}."
@@ -211,7 +212,8 @@ def judge(effects: Effects, rule: Rule) -> Verdict:
     table = unit_table(effects.feature.effect)
     failed = [finding.id for finding in findings if finding.result is Result.REFUTED]
     notes = assumptions(len(table)) if outcome is Outcome.PASS else []
-    return Verdict(outcome, reason, failed, findings, notes, {"units": len(table), "arm_effects": criteria.means})
+    details = {"units": len(table), "rivals": criteria.rivals(effects.feature.name), "arm_effects": criteria.means}
+    return Verdict(outcome, reason, failed, findings, notes, details)
 
 
 def is_settled(effects: Effects, rule: Rule) -> bool:

@@ -49,8 +49,8 @@ class Audit:
         for mean, controls, ahead, back in zip(means, bank.T, noise(self.labels), noise(self.labels), strict=True):
             feature = MeasuredArm("feature", "feature", cells(mean + ahead), cells(1 + harm))
             reverse = MeasuredArm("reverse", "reverse", cells(back - mean))
-            claims.append((Effects([feature, reverse, *common], control_means=controls), STRICT))
-        passed = discoveries(claims, self.labels, RATE)
+            claims.append(Effects([feature, reverse, *common], control_means=controls))
+        passed = discoveries(claims, STRICT, self.labels, RATE)
         false = sum(label >= self.true for label in passed)
         power = {"power": (len(passed) - false) / self.true} if self.true else {}
         return {"false discoveries": false / max(len(passed), 1)} | power

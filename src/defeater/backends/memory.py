@@ -1,0 +1,18 @@
+"""The most memory that this process has held."""
+
+import sys
+
+import psutil
+import torch
+
+
+def peak_bytes() -> dict[str, int]:
+    """By device, the host first."""
+    if sys.platform == "win32":
+        host = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return {"host": host} | {f"cuda:{gpu}": peak for gpu in gpus if (peak := torch.cuda.max_memory_reserved(gpu))}
