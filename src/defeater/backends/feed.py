@@ -1,9 +1,7 @@
 """What feeds an SAE's training: a model's activations, one buffer at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from collections.abc import Set as AbstractSet
 from itertools import chain, count, islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +12,7 @@ from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.progress import log
 from defeater.sae.family import Fill
-from defeater.study.corpus import documents, is_held_out
+from defeater.study.corpus import Diet, is_held_out
 from defeater.study.item import Item
 from defeater.study.sae import Recipe
 
@@ -35,20 +33,13 @@ def _checking_positions(recipe: Recipe) -> int:
 class TextFeed:
     """Rows of general text, with every task prompt in each buffer. The first rows are kept back for checking."""
 
-    def __init__(
-        self,
-        model: "LanguageModel",
-        recipe: Recipe,
-        sites: Sequence[str],
-        task_items: Sequence[Item],
-        held_out: AbstractSet[str],
-        base: Path,
-    ) -> None:
+    def __init__(self, model: "LanguageModel", sites: Sequence[str], diet: Diet) -> None:
+        recipe = diet.recipe
         if model.context and recipe.context > model.context:
             cause = f"rows of {recipe.context} tokens overrun the model's context of {model.context}"
             raise InputError(cause, "Lower `context`.")
         self._model, self._recipe, self._sites = model, recipe, sites
-        self._task_items, self._held_out, self._base = task_items, held_out, base
+        self._diet = diet
         self._rows_at_once = max(1, _TOKENS_AT_ONCE.get(model.device.type, 2048) // recipe.context)
         self.start_token, self.context = bool(model.start), recipe.context
 
@@ -122,7 +113,7 @@ class TextFeed:
         """The documents end to end, a line break after each, cut into rows."""
         start = list(self._model.start)
         room, waiting = self._recipe.context - len(start), list[int]()
-        texts = documents(self._recipe.corpus, self._base, self._held_out)
+        texts = self._diet.documents()
         while batch := [f"{text}\n" for text in islice(texts, _DOCUMENTS_AT_ONCE)]:
             waiting += chain.from_iterable(self._model.tokenize(batch))
             used = len(waiting) // room * room
@@ -131,10 +122,10 @@ class TextFeed:
 
     def _sample(self, start: int, size: int) -> Tensor:
         rows = self._model.sample_corpus(size, self._recipe.context, self._recipe.data_seed, start=start)
-        if not self._held_out:
+        if not self._diet.held_out:
             return rows
         texts = self._model.tokenizer.batch_decode(rows, skip_special_tokens=True)
-        return rows[torch.tensor([not is_held_out(text, self._held_out) for text in texts])]
+        return rows[torch.tensor([not is_held_out(text, self._diet.held_out) for text in texts])]
 
     def _usable(self, rows: Tensor) -> Tensor:
         usable = ~torch.isin(rows, torch.tensor(sorted(self._model.special_ids), dtype=torch.long, device=rows.device))
@@ -142,10 +133,10 @@ class TextFeed:
         return usable
 
     def _task_activations(self) -> tuple[list[Tensor], Tensor] | None:
-        if not self._task_items:
+        if not self._diet.task_items:
             return None
         traces, weights = [], []
-        for trace in self._model.trace(self._task_items, self._sites, "all"):
+        for trace in self._model.trace(self._diet.task_items, self._sites, "all"):
             traces.append(trace.activations)
             weights += [1] * (len(trace.labels) - 1) + [self._recipe.last_weight] * bool(trace.labels)
             if len(weights) > self._recipe.buffer:
@@ -169,20 +160,12 @@ class PictureFeed:
 
     start_token = context = None
 
-    def __init__(
-        self,
-        model: Backend,
-        recipe: Recipe,
-        sites: Sequence[str],
-        task_items: Sequence[Item],
-        held_out: AbstractSet[str],
-        base: Path,
-    ) -> None:
-        lines = islice(documents(recipe.corpus, base, held_out), _MOST_PROMPTS)
-        self._items = [*task_items, *(Item(f"corpus-{number}", line) for number, line in enumerate(lines, 1))]
+    def __init__(self, model: Backend, sites: Sequence[str], diet: Diet) -> None:
+        lines = islice(diet.documents(), _MOST_PROMPTS)
+        self._items = [*diet.task_items, *(Item(f"corpus-{number}", line) for number, line in enumerate(lines, 1))]
         if not self._items:
             raise InputError("an image model needs prompts to train an SAE on", "Give a `corpus` with a prompt a line.")
-        self._model, self._recipe, self._sites = model, recipe, sites
+        self._model, self._recipe, self._sites, self._positions = model, diet.recipe, sites, diet.positions
         self._kept_back = list(self._draw(0))
         self._draw_size = sum(len(picture[0]) for picture in self._kept_back)
 
@@ -203,7 +186,7 @@ class PictureFeed:
         seeds = _PICTURES_AT_ONCE // prompts
         items = [self._items[(number * prompts + offset) % len(self._items)] for offset in range(prompts)]
         first = _FIRST_NOISE_SEED * (1 + self._recipe.data_seed % 2**30) + number * seeds
-        for trace in self._model.trace(items, self._sites, "all", range(first, first + seeds)):
+        for trace in self._model.trace(items, self._sites, self._positions, range(first, first + seeds)):
             yield trace.activations
 
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from defeater.backends.interface import Backend
+from defeater.backends.interface import UNSTEERED, Backend, Score
 from defeater.errors import InputError
 from defeater.rules.selection import Association, Moments, rank
 from defeater.study.item import Item
+from defeater.study.model import Metric
 from defeater.study.positions import Positions
 from defeater.study.section import Section
 from defeater.study.selection import Selection
@@ -48,7 +49,7 @@ class Candidate(Profile):
 
 
 class Selected(Section):
-    """`weights @ directions[latents]` points the way that the evidence does. The largest weight is 1 or -1."""
+    """The latents' unit directions, summed by `weights`, point the way that the evidence does."""
 
     latents: tuple[int, ...]
     weights: tuple[float, ...]
@@ -64,9 +65,11 @@ def select(
     items: Sequence[Item],
     positions: Positions,
     seeds: Sequence[int] = (0,),
+    *,
+    metric: Metric | None = None,
     shown: int = SHOWN,
 ) -> Selected:
-    """Words are sought at all of a text's positions, since that is where they are. Other evidence uses `positions`."""
+    """Words are sought all through a text, and other evidence at `positions`. A rule by score needs the `metric`."""
     by_token = bool(rule.words) and hasattr(backend, "tokenize")
     items, values = rule.labelled(items)
     [observed] = observe(backend, items, [site], "all" if by_token else positions, seeds)
@@ -74,7 +77,12 @@ def select(
         return choose(sae, observed, items, rule, None, shown)
     if rule.words:
         values = [float(bool(_pattern(rule.words).search(item.prompt))) for item in items]
-    return choose(sae, observed, items, rule, values, shown)
+    if not rule.score:
+        return choose(sae, observed, items, rule, np.array(values), shown)
+    if metric is None:
+        raise InputError("there is no metric to rank latents by", "Select by `words`, `pairs` or `variable`.")
+    [scores] = backend.measure(items, [UNSTEERED], [Score(metric)], seeds)
+    return choose(sae, observed, items, rule, scores[0], shown)
 
 
 def observe(
@@ -95,14 +103,14 @@ def choose(
     observed: "Observed",
     items: Sequence[Item],
     rule: Selection,
-    values: Sequence[float] | None,
+    values: np.ndarray | None,
     shown: int = SHOWN,
 ) -> Selected:
-    """Apply the rule to activations in hand. `values` holds one for each item, or is None to mark the rule's words."""
+    """Apply the rule to activations in hand. `values` is `[item]` or `[item, seed]`, or None to mark the rule's words."""
     association = _on_words(sae, observed, rule.words) if values is None else _on_items(sae, observed, values)
     lengths = sae.directions.norm(dim=1).cpu().numpy()
     scores = association.scores(rule.by or ("correlation" if rule.words else "difference"), lengths)
-    order = rank(np.where(lengths > 0, scores, 0), either_sign=bool(rule.variable))
+    order = rank(np.where(lengths > 0, scores, 0), either_sign=bool(rule.variable or rule.score))
     if len(order) < rule.count:
         raise InputError(
             f"{len(order)} latents go with this evidence, and the rule asks for {rule.count}",
@@ -118,7 +126,8 @@ def choose(
         )
         for profile in describe(sae, observed, items, order[: max(shown, rule.count)].tolist())
     ]
-    weights = association.slope[chosen] / np.abs(association.slope[chosen]).max()
+    weights = (association.slope * lengths)[chosen]
+    weights /= np.abs(weights).max()
     return Selected(latents=chosen.tolist(), weights=weights.tolist(), candidates=tuple(candidates), searched=sae.width)
 
 
@@ -131,8 +140,8 @@ def describe(sae: "Dictionary", observed: "Observed", items: Sequence[Item], lat
     return profiles
 
 
-def _on_items(sae: "Dictionary", observed: "Observed", values: Sequence[float]) -> Association:
-    moments, by_run = Moments(), np.asarray(values, dtype=float)[observed.items]
+def _on_items(sae: "Dictionary", observed: "Observed", values: np.ndarray) -> Association:
+    moments, by_run = Moments(), values[observed.items] if values.ndim == 1 else values.ravel()
     for runs, means in observed.means(sae):
         moments.add(means, by_run[runs])
     return moments.association()

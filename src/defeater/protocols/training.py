@@ -12,8 +12,9 @@ from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.progress import task
 from defeater.record.files import inside, json_bytes, sha256, write
-from defeater.study.corpus import is_held_out
+from defeater.study.corpus import Diet, is_held_out
 from defeater.study.item import Item
+from defeater.study.positions import Positions
 from defeater.study.sae import Recipe
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class Trained:
     site: str
     recipe: Recipe
     quality: "Quality"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "site": self.site, "recipe": self.recipe.model_dump(), **dict(self.quality)}
 
     def load(self) -> "Dictionary":
         from defeater.sae.loading import read_sae
@@ -53,10 +57,12 @@ def train_members(
     task_items: Sequence[Item] = (),
     held_out: AbstractSet[str] = frozenset(),
     base: Path = Path(),
+    positions: Positions = "all",
 ) -> list[Trained]:
     """One SAE for each (site, recipe), each in a folder of its own. A second call resumes, or reuses what is done.
 
     `model` is the name written into the files, and `held_out` the fingerprints of prompts that must not be trained on.
+    `positions` is for pictures: a region of the grid, or some of the steps.
     """
     from defeater.sae.quality import Quality
 
@@ -65,11 +71,14 @@ def train_members(
     if not members or len(set(homes)) < len(homes):
         raise InputError("the family is empty, or names one SAE twice", "List each site, width and seed once.")
     if len({recipe.data for _, recipe in members}) > 1:
-        raise InputError("the family's recipes ask for different text", "Give them the same corpus, tokens and context.")
+        raise InputError(
+            "the family's recipes ask for different text", "Give them the same corpus, tokens and context."
+        )
     task_items = [item for item in task_items if not is_held_out(item.prompt, held_out)]
-    data = _data_hash(backend, members[0][1], task_items, held_out, base)
+    diet = Diet(members[0][1], task_items, held_out, base, positions)
+    data = sha256(json.dumps([diet.identity(), backend.dtype, getattr(backend, "start", None)]).encode())
     origins = [
-        json_bytes({"model": model, "site": site, "recipe": recipe.model_dump(), "data": data})
+        json_bytes({"model": model, "site": site, "recipe": recipe.model_dump(exclude={"corpus"}), "data": data})
         for site, recipe in members
     ]
     for home, origin in zip(homes, origins, strict=True):
@@ -77,21 +86,14 @@ def train_members(
 
     if left := [index for index, home in enumerate(homes) if not (home / _QUALITY).is_file()]:
         wanted = [(*members[index], homes[index], origins[index]) for index in left]
-        _train(backend, wanted, model, task_items, held_out, base)
+        _train(backend, wanted, model, diet)
     return [
         Trained(home, site, recipe, Quality.model_validate_json((home / _QUALITY).read_bytes()))
         for home, (site, recipe) in zip(homes, members, strict=True)
     ]
 
 
-def _train(
-    backend: Backend,
-    wanted: Sequence[tuple[str, Recipe, Path, bytes]],
-    model: str,
-    task_items: Sequence[Item],
-    held_out: AbstractSet[str],
-    base: Path,
-) -> None:
+def _train(backend: Backend, wanted: Sequence[tuple[str, Recipe, Path, bytes]], model: str, diet: Diet) -> None:
     from defeater.backends.feed import PictureFeed, TextFeed
     from defeater.sae import family
     from defeater.sae.dictionary import Conventions
@@ -100,7 +102,7 @@ def _train(
 
     sites = list(dict.fromkeys(site for site, *_ in wanted))
     kind = TextFeed if hasattr(backend, "sample_corpus") else PictureFeed
-    feed = kind(cast(Any, backend), wanted[0][1], sites, task_items, held_out, base)
+    feed = kind(cast(Any, backend), sites, diet)
     loss = feed.loss if isinstance(feed, TextFeed) else None
     checking = zip(sites, feed.checking(), strict=True)
     assessors = [Assessor(site, rows, backend.has_outliers, loss) for site, rows in checking]
@@ -137,17 +139,6 @@ def _train(
 def _name(site: str, recipe: Recipe) -> str:
     place = re.sub(r"[^\w.]", "-", site)
     return f"{place}-{recipe.architecture}-k{recipe.k}-width{recipe.width}-seed{recipe.seed}"
-
-
-def _data_hash(
-    backend: Backend, recipe: Recipe, task_items: Sequence[Item], held_out: AbstractSet[str], base: Path
-) -> str:
-    for name in recipe.corpus_files:
-        if not (base / name).is_file():
-            raise InputError("there is no such file", "Name a .txt or .jsonl file, or hf:owner/name.", base / name)
-    files = [sha256(base / name) for name in recipe.corpus_files]
-    reading = [backend.dtype, list(getattr(backend, "start", ()))]
-    return sha256(json.dumps([files, [item.prompt for item in task_items], sorted(held_out), reading]).encode())
 
 
 def _refuse_to_overwrite(home: Path, origin: bytes) -> None:

@@ -51,7 +51,12 @@ class Learner:
             "decoder_bias": torch.zeros_like(mean),
         }
         state |= {f"{name}.{moment}": torch.zeros_like(state[name]) for name in _WEIGHTS for moment in (1, 2)}
-        state |= {"mean": mean, "scale": scale, "threshold": mean.new_zeros(()), "steps_done": mean.new_zeros(()).long()}
+        state |= {
+            "mean": mean,
+            "scale": scale,
+            "threshold": mean.new_zeros(()),
+            "steps_done": mean.new_zeros(()).long(),
+        }
         return cls(recipe, state | {"last_fired": torch.zeros_like(rows)})
 
     def state(self) -> dict[str, Tensor]:

@@ -55,9 +55,7 @@ class Assessor:
     `loss(site, change)` is the model's loss with the site's activations changed, where it has one.
     """
 
-    def __init__(
-        self, site: str, activations: Tensor, has_outliers: bool, loss: Callable[..., float] | None
-    ) -> None:
+    def __init__(self, site: str, activations: Tensor, has_outliers: bool, loss: Callable[..., float] | None) -> None:
         self._site, self._loss = site, loss
         self._median = outliers.median_norm(activations) if has_outliers else math.inf
         self._activations = activations[outliers.ordinary(activations, self._median)]

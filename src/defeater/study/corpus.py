@@ -1,16 +1,19 @@
 """Training text, streamed a document at a time from files and hub data sets."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 
 from defeater.errors import InputError, missing_extra
-from defeater.study.item import fingerprint
-from defeater.study.sae import HUB_PREFIX
+from defeater.study.item import Item, fingerprint
+from defeater.study.positions import Positions
+from defeater.study.sae import HUB_PREFIX, Recipe
 
 _LONGEST_LINE = 2**16  # characters: a longer line of a text file is read as several
 _LONGEST_RECORD = 2**26
@@ -18,14 +21,29 @@ _OPENING_WORDS = 64
 _DATA_SET = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^@#]+))?(@(?P<revision>[^#]+))?(#(?P<column>.+))?")
 
 
-def documents(sources: Sequence[str], base: Path, held_out: AbstractSet[str]) -> Iterator[str]:
-    """The sources' documents in turns, so that a small budget of tokens still reaches all of them."""
-    streams = [
-        _data_set(source.removeprefix(HUB_PREFIX)) if source.startswith(HUB_PREFIX) else _file(base / source)
-        for source in sources
-    ]
-    for turn in zip_longest(*streams, fillvalue=""):
-        yield from (text for text in turn if text.strip() and not is_held_out(text, held_out))
+@dataclass(frozen=True)
+class Diet:
+    """What a family of SAEs is trained on, and what it must never see."""
+
+    recipe: Recipe
+    task_items: Sequence[Item]
+    held_out: AbstractSet[str]  # fingerprints
+    base: Path  # the folder that the corpus's paths are relative to
+    positions: Positions  # of a picture
+
+    def documents(self) -> Iterator[str]:
+        """The sources' documents in turns, so that a small budget of tokens still reaches all of them."""
+        streams = [
+            _data_set(source.removeprefix(HUB_PREFIX)) if source.startswith(HUB_PREFIX) else _file(self.base / source)
+            for source in self.recipe.corpus
+        ]
+        for turn in zip_longest(*streams, fillvalue=""):
+            yield from (text for text in turn if text.strip() and not is_held_out(text, self.held_out))
+
+    def identity(self) -> list[object]:
+        """Changes whenever the text could."""
+        sources = [name if name.startswith(HUB_PREFIX) else _digest(self.base / name) for name in self.recipe.corpus]
+        return [sources, [item.prompt for item in self.task_items], sorted(self.held_out), repr(self.positions)]
 
 
 def is_held_out(text: str, held_out: AbstractSet[str]) -> bool:
@@ -42,6 +60,13 @@ def is_held_out(text: str, held_out: AbstractSet[str]) -> bool:
     return False
 
 
+def _digest(path: Path) -> str:
+    if not path.is_file():
+        raise InputError("there is no such file", f"Name a .txt or .jsonl file, or {HUB_PREFIX}owner/name.", path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _file(path: Path) -> Iterator[str]:
     records = path.suffix.lower() == ".jsonl"
     try:
@@ -49,8 +74,6 @@ def _file(path: Path) -> Iterator[str]:
             lines = iter(partial(file.readline, _LONGEST_RECORD if records else _LONGEST_LINE), "")
             for number, line in enumerate(lines, 1):
                 yield _record(line, path, number) if records and line.strip() else line.removesuffix("\n")
-    except OSError as error:
-        raise InputError(f"it cannot be read ({error.strerror})", "Name a .txt or .jsonl file.", path) from error
     except UnicodeDecodeError as error:
         raise InputError("it is not UTF-8 text", "Save the corpus as UTF-8, a document a line.", path) from error
 

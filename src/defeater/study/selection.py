@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, model_validator
 
 from defeater.errors import InputError, nearest
 from defeater.study.item import Item
@@ -16,13 +16,14 @@ class Selection(Section):
     pairs: Text | None = None  # a column with each item's counterpart: latents that fire more on the item
     variable: Text | None = None  # a column of numbers or classes: latents that rise or fall with it
     positive: Text | None = None  # the class that counts as 1, if the variable is not a number
+    score: StrictBool = False  # latents that rise or fall with the study's metric, on unsteered items
     by: Literal["correlation", "difference"] | None = None  # None: correlation for words, else difference
     count: Annotated[Count, Field(le=256)] = 1
 
     @model_validator(mode="after")
     def _has_one_kind_of_evidence(self) -> Self:
-        if sum(map(bool, (self.words, self.pairs, self.variable))) != 1:
-            raise ValueError("give exactly one of `words`, `pairs` and `variable`")
+        if sum(map(bool, (self.words, self.pairs, self.variable, self.score))) != 1:
+            raise ValueError("give exactly one of `words`, `pairs`, `variable` and `score`")
         if self.positive and not self.variable:
             raise ValueError("`positive` names a class of `variable`, which is not given")
         if not all(word.strip() for word in self.words):
@@ -36,7 +37,7 @@ class Selection(Section):
         return [replace(item, id=f"{item.id}:{self.pairs}", prompt=_cell(item, self.pairs)) for item in items]
 
     def labelled(self, items: Sequence[Item]) -> tuple[list[Item], list[float]]:
-        """The items that the model reads, and each one's value of the variable. Words give no values."""
+        """The items that the model reads, and each one's value of the variable. Words and scores give none."""
         if self.pairs:
             return [*items, *self.counterparts(items)], [1.0] * len(items) + [0.0] * len(items)
         if not self.variable:
