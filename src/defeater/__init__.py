@@ -3,19 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from defeater.backends.language.model import LanguageModel as LanguageModel
+    from defeater.errors import ChangedError as ChangedError
+    from defeater.errors import InputError as InputError
+    from defeater.sae.loading import load_sae as load_sae
+    from defeater.workflows.bundle import bundle as bundle
+    from defeater.workflows.export import export as export
+    from defeater.workflows.freeze import freeze as freeze
+    from defeater.workflows.init import init as init
+    from defeater.workflows.run import run as run
+    from defeater.workflows.stamp import stamp as stamp
+    from defeater.workflows.verify import verify as verify
+
+_WORKFLOWS = "demo init train explore pilot freeze run verify report export bundle stamp judge lab error_rates"
+
 # Loaded on first use, so that importing the package does not import torch.
-_HOMES = {
-    "freeze": "workflows.freeze",
-    "run": "workflows.run",
-    "verify": "workflows.verify",
+_HOMES = {name: f"workflows.{name}" for name in _WORKFLOWS.split()} | {
+    "run_exploratory": "workflows.exploratory",
     "load_sae": "sae.loading",
     "LanguageModel": "backends.language.model",
+    "InputError": "errors",
+    "ChangedError": "errors",
 }
 
 __all__ = sorted(_HOMES)
-
-if TYPE_CHECKING:
-    pass
 
 
 def __getattr__(name: str) -> Any:
