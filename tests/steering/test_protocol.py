@@ -103,7 +103,9 @@ def test_controls_fire_about_as_often_as_the_feature(finished, plain):
 
 
 def test_no_held_out_prompt_reaches_the_model_before_the_seal(tmp_path, weights):
-    folder = write(tmp_path, weights, feature={"latents": None, "select": {"words": ["river"]}})
+    folder = write(
+        tmp_path, weights, feature={"latents": None, "select": {"words": ["city"]}}, rule={"max_collateral": 9}
+    )
     defeater.freeze(folder)
     model, tokenizer, early = tiny.model(), tiny.tokenizer(), set()
     only_held_out = {tokenizer.encode(" fish")[0]}

@@ -13,6 +13,7 @@ BAD = {
     "negative dose": ({"steer": {"doses": [0.1, -1]}}, "steer.doses[1]", "greater than 0"),
     "unknown positions": ({"steer": {"positions": "final"}}, "steer.positions", "'last'"),
     "two features": ({"feature": {"select": {"words": ["a"]}}}, "feature", "exactly one"),
+    "unused word": ({"feature": {"latents": None, "select": {"words": ["yak"]}}}, "feature.select", "yak"),
     "wrong site": ({"feature": {"site": "transformer.h.9"}}, "feature.site", "transformer.h"),
     "sae of another width": ({"feature": {"site": "transformer.h.2.mlp.c_fc"}}, "sae.source", "32"),
     "latent out of range": ({"feature": {"latents": [256]}}, "feature.latents", "0 to 255"),

@@ -77,7 +77,7 @@ class Record:
         if document["format"] > FORMAT:
             raise InputError(f"its format, {document['format']}, is newer than this release", "Upgrade defeater.", LOCK)
         places = self.own(PLACES)
-        known = json.loads(self.content(places)) if (self.folder / places).is_file() else {}
+        known = json.loads(self.content(places)) if self.journal.path(places).is_file() else {}
         with blaming(self.folder / LOCK):
             return validated(Lock, renamed(document, known))
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from defeater.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
+_ENCODINGS = "utf-8", "utf-16le", "utf-16be", "windows-1252"
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_ROWS = 20
@@ -68,9 +67,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    # Unrestricted, the detector takes short Windows-1252 files for rarer code pages.
-    match = from_bytes(read_bytes(path), cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False).best()
-    if match is None or "\0" in (text := str(match).removeprefix("\ufeff")):
+    from bs4.dammit import UnicodeDammit
+
+    # It tries a byte-order mark and then these in turn. Statistical detectors garble short files, even valid UTF-8.
+    decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup
+    if text is None or "\0" in text or (text and decoded.original_encoding not in _ENCODINGS):
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252", "Save it as UTF-8 text or CSV.", path)
     return text
 
@@ -99,7 +101,9 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
     try:
         for cells in reader:
             line = start + reader.line_num
-            if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
+            if not any(cell.strip() for cell in cells) or (
+                header[0] in column_name(cells[0]) and _names(cells) == header
+            ):
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
@@ -123,14 +127,35 @@ def _lines_after(text: str, count: int) -> Iterator[str]:
 
 
 def _find_header(text: str, required: Sequence[str], path: Path) -> tuple[str, int, list[str]]:
-    seen: list[str] = []
-    for number, line in enumerate(islice(_lines_after(text, 0), _TITLE_ROWS), 1):
-        # A table of one column has no separator, so its cells may hold commas without quotes.
-        for separator in _NO_SEPARATOR + _SEPARATORS:
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-            header = [column_name(cell) for cell in cells]
-            if set(required) <= set(header):
-                return separator, number, header
-            seen = max(seen, header, key=lambda names: len(set(names) & set(required)))
-    missing = ", ".join(name for name in required if name not in seen)
-    raise InputError(f"no header row names the column {missing}", f"Start the table with: {','.join(required)}", path)
+    lines = [
+        (number, line) for number, line in enumerate(islice(_lines_after(text, 0), _TITLE_ROWS), 1) if line.strip()
+    ]
+    readings = [_as_header(line, required) for _, line in lines]
+    fits = [set(required) <= set(header) for _, header in readings]
+    if True not in fits:
+        closest = max((header for _, header in readings), key=lambda names: len(set(names) & set(required)), default=[])
+        missing = ", ".join(name for name in required if name not in closest)
+        raise InputError(
+            f"no header row names the column {missing}", f"Start the table with: {','.join(required)}", path
+        )
+    at = fits.index(True)
+    at += fits[at + 1 : at + 2] == [True]  # the first was a title that happens to name a column
+    return readings[at][0], lines[at][0], readings[at][1]
+
+
+def _as_header(line: str, required: Sequence[str]) -> tuple[str, list[str]]:
+    """The separator under which the line names the most required columns, and the names that it then gives."""
+
+    def names(separator: str) -> list[str]:
+        return _names(next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)))
+
+    # A table of one column has no separator, so its cells may hold commas without quotes.
+    separator = max(_NO_SEPARATOR + _SEPARATORS, key=lambda mark: len(set(names(mark)) & set(required)))
+    return separator, names(separator)
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [column_name(cell) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names

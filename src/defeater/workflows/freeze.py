@@ -29,7 +29,8 @@ def freeze(folder: str | PathLike[str], *, amend: str | None = None, device: str
     folder = Path(folder)
     old = Record(folder) if is_frozen(folder) else None
     if old:
-        refuse_altered(old)
+        with old.journal.writing():  # which completes a freeze that was interrupted
+            refuse_altered(old)
         if amend is None:
             refuse_edited(old)
             Bench.pinned(old.study, folder, old.lock.pins, Equipment())

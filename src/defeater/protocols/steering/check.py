@@ -36,6 +36,11 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> Steering
             raise InputError("a selection rule needs items of its own", "Add discovery items.", field="items.discovery")
         with blaming(field="feature.select"):
             refuse_overlap({HELD_OUT: items[HELD_OUT], "discovery": feature.select.labelled(items["discovery"])[0]})
+            text = " ".join(item.prompt[1:] for item in items["discovery"]).casefold()
+            if (words := feature.select.words) and not any(word.strip().casefold() in text for word in words):
+                raise InputError(
+                    f"no discovery item uses any of {list(words)}", "Add some that do, past their first word."
+                )
 
     with blaming(field="feature.site"):
         site = check_site(bench, feature.site)

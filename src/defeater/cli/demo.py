@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from defeater.cli.common import AsJson, Device, Folder, print_json
+
+
+def demo(folder: Folder = Path("defeater-demo"), device: Device = None, as_json: AsJson = False) -> None:
+    """Train a small SAE and test two plausible labels on distilgpt2."""
+    from defeater.reporting.terminal import literal, say, show_verdict
+    from defeater.workflows.demo import demonstrate
+
+    studies = demonstrate(folder, device)
+    if as_json:
+        print_json({"studies": {name: verdict.as_json() for name, verdict in studies}})
+        return
+    summary = []
+    for name, verdict in studies:
+        say()
+        show_verdict(verdict)
+        summary.append(literal(f"{verdict.outcome:5} {folder / name}: {verdict.details['claim']}", "bold"))
+    say("", *summary, "")
+    print(f"Check one: defeater verify {folder / name}\nRead it:   defeater report {folder / name}")
+    print("Write your own: defeater init my-study")

@@ -1,0 +1,41 @@
+"""The whole path on a real small model: one SAE, two plausible labels, two verdicts."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+
+from defeater.errors import InputError
+from defeater.progress import console
+from defeater.record.record import is_frozen
+from defeater.rules.verdict import Verdict
+from defeater.workflows.freeze import freeze
+from defeater.workflows.init import TEMPLATES, init
+from defeater.workflows.run import run
+from defeater.workflows.train import train
+
+# Each is the steering template's items with a study file of its own, which holds the rule that picks its latent.
+_STUDIES = sorted((TEMPLATES.parent / "demo").glob("*.toml"), reverse=True)
+_SAE = "sae"
+
+
+def demo(folder: str | PathLike[str] = "defeater-demo", *, device: str | None = None) -> dict[str, Verdict]:
+    """The verdicts by study. Calling it again resumes."""
+    return dict(demonstrate(Path(folder), device))
+
+
+def demonstrate(folder: Path, device: str | None) -> Iterator[tuple[str, Verdict]]:
+    ours = {_SAE, *(study.stem for study in _STUDIES)}
+    if folder.exists() and (folder.is_file() or any(path.name not in ours for path in folder.glob("[!.]*"))):
+        raise InputError("it holds other things than the demo", "Name a new folder.", folder)
+    for study in _STUDIES:
+        if not (folder / study.stem).exists():
+            (init(folder / study.stem) / "study.toml").write_bytes(study.read_bytes())
+
+    if not all(is_frozen(folder / study.stem) for study in _STUDIES):
+        console.print("Training a small SAE on text that distilgpt2 writes itself.")
+        # The template's own recipe, site and discovery items, and none of its held-out prompts.
+        train(TEMPLATES / "steering", folder / _SAE, device=device)
+    for study in _STUDIES:
+        console.print(f"Freezing and running {folder / study.stem}.")
+        freeze(folder / study.stem, device=device)
+        yield study.stem, run(folder / study.stem, device=device)
