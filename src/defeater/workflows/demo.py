@@ -1,5 +1,6 @@
 """The whole path on a real small model: one SAE, two plausible labels, two verdicts."""
 
+import shutil
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -8,13 +9,15 @@ from defeater.errors import InputError
 from defeater.progress import console
 from defeater.record.record import is_frozen
 from defeater.rules.verdict import Verdict
+from defeater.study.base import STUDY_FILE
 from defeater.workflows.freeze import freeze
-from defeater.workflows.init import TEMPLATES, init
+from defeater.workflows.init import TEMPLATES
 from defeater.workflows.run import run
 from defeater.workflows.train import train
 
 # Each is the steering template's items with a study file of its own, which holds the rule that picks its latent.
 _STUDIES = sorted((TEMPLATES.parent / "demo").glob("*.toml"), reverse=True)
+_TEMPLATE = TEMPLATES / "steering"
 _SAE = "sae"
 
 
@@ -27,14 +30,14 @@ def demonstrate(folder: Path, device: str | None) -> Iterator[tuple[str, Verdict
     ours = {_SAE, *(study.stem for study in _STUDIES)}
     if folder.exists() and (folder.is_file() or any(path.name not in ours for path in folder.glob("[!.]*"))):
         raise InputError("it holds other things than the demo", "Name a new folder.", folder)
-    for study in _STUDIES:
-        if not (folder / study.stem).exists():
-            (init(folder / study.stem) / "study.toml").write_bytes(study.read_bytes())
-
-    if not all(is_frozen(folder / study.stem) for study in _STUDIES):
+    if unfrozen := [study for study in _STUDIES if not is_frozen(folder / study.stem)]:
         console.print("Training a small SAE on text that distilgpt2 writes itself.")
-        # The template's own recipe, site and discovery items, and none of its held-out prompts.
-        train(TEMPLATES / "steering", folder / _SAE, device=device)
+        # With the template's recipe, site and discovery items, and none of its held-out prompts.
+        [trained] = train(_TEMPLATE, folder / _SAE, device=device)
+        for study in unfrozen:
+            shutil.copytree(_TEMPLATE, folder / study.stem, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            shutil.copytree(trained.folder, folder / study.stem / _SAE, dirs_exist_ok=True)
+            shutil.copyfile(study, folder / study.stem / STUDY_FILE)
     for study in _STUDIES:
         console.print(f"Freezing and running {folder / study.stem}.")
         freeze(folder / study.stem, device=device)
