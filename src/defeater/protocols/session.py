@@ -75,17 +75,19 @@ class Session:
     def train(
         self, recipes: Sequence[Recipe], sites: Sequence[str], name: str = "saes", **options: Any
     ) -> "list[Dictionary]":
-        """Train SAEs into the record, or load those on record. The options are those of `train_family`."""
-        from defeater.protocols.training import train_family
+        """Every recipe at every site, the first site's first."""
+        return self.train_members([(site, recipe) for site in sites for recipe in recipes], name, **options)
+
+    def train_members(self, wanted: Sequence[tuple[str, Recipe]], name: str, **options: Any) -> "list[Dictionary]":
+        """Train SAEs into the record, or load those on record. The options are those of `training.train_members`."""
+        from defeater.protocols.training import train_members
         from defeater.sae.loading import load_sae
 
         def train() -> Step:
             scratch, held_out = self.record.scratch() / name, self.record.held_out_fingerprints()
             source, base = self.bench.study.model.source, self.bench.base
             model = aliases([source]).get(source, source)
-            family = train_family(
-                self.backend, recipes, sites, scratch, model=model, held_out=held_out, base=base, **options
-            )
+            family = train_members(self.backend, wanted, scratch, model=model, held_out=held_out, base=base, **options)
             folders = [member.folder.relative_to(scratch).as_posix() for member in family]
             files = {path.relative_to(scratch).as_posix(): path for m in family for path in m.folder.iterdir()}
             members = [
