@@ -19,7 +19,7 @@ from defeater.rules.gates.trial import non_finite
 from defeater.rules.verdict import Outcome, Result, Verdict
 from defeater.study.gates import Thresholds
 
-VERSION = 1
+IDENTITY: dict[str, Any] = {"rule": "structure", "rule_version": 1}
 _LEAST_GAIN = 0.01  # the share of the independent account's squared error that a relation must remove
 
 
@@ -84,7 +84,7 @@ def gains(relation: Relation) -> tuple[float, np.ndarray]:
 
 
 def judge(structure: Structure) -> Verdict:
-    details: dict[str, Any] = {"rule": "structure", "rule_version": VERSION, "preferred": "independent"}
+    details = IDENTITY | {"preferred": "independent"}
     if fault := non_finite(structure, "the profiles"):
         return Verdict(Outcome.INVALID, fault, details=details)
     checks, rows = _checks(structure)
@@ -92,6 +92,7 @@ def judge(structure: Structure) -> Verdict:
     failed = [finding.id for finding in findings if finding.result is Result.REFUTED]
     details |= {"checks": [check.as_json() for check in checks], "relations": rows}
     notes = ["A profile here is a unit associated with its variable; only a chord study can earn it a name."]
+    notes += wording.own_thresholds(structure.thresholds)
     result = worst(check.result for check in checks)
     if result is Result.MET:
         relations = wording.listed(relation.name for relation in structure.relations)

@@ -9,7 +9,6 @@ from defeater.rules.gates.checks import Check, Gate
 from defeater.rules.gates.evidence import Attempt, Evidence
 from defeater.rules.gates.trial import Trial, is_measured, non_finite, try_grain
 from defeater.rules.verdict import Finding, Outcome, Result, Verdict
-from defeater.study.gates import Thresholds
 
 VERSION = 1
 _DECIDING_FIRST = (Outcome.INVALID, Outcome.PASS, Outcome.INCONCLUSIVE, Outcome.FAIL, Outcome.NOT_RUN)
@@ -95,14 +94,7 @@ def _withheld(trial: Trial, name: str) -> str:
 
 def _notes(evidence: Evidence, trial: Trial, tried: int) -> list[str]:
     notes = [] if trial.fault else [note for gate in trial.gates for note in gate.notes]
-    defaults = Thresholds()
-    changed = [
-        f"{key} {v:g} (default {getattr(defaults, key):g})"
-        for key, v in evidence.thresholds
-        if v != getattr(defaults, key)
-    ]
-    if changed:
-        notes.append(f"The study set its own thresholds: {', '.join(changed)}.")
+    notes += wording.own_thresholds(evidence.thresholds)
     if tried > 1:
         notes.append(f"{tried} grains were tried on the same held-out items, each with its own chance of a false pass.")
     return [*notes, wording.NO_ATTRIBUTION if trial.outcome is Outcome.PASS else wording.NO_DISPROOF]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from defeater.rules.gates.evidence import Attempt, Claim
 from defeater.rules.verdict import Outcome, Verdict
-from defeater.study.gates import Failure, Grain
+from defeater.study.gates import Failure, Grain, Thresholds
 
 PERMITTED, WITHHELD = "bounded mapping permitted", "mapping withheld"
 _UNNAMED = "the source term."
@@ -49,6 +49,13 @@ def public_name(claim: Claim, grain: Grain, rung: int) -> str:
 def listed(words: Iterable[object]) -> str:
     *most, last = [str(word) for word in dict.fromkeys(words)] or ["none"]
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def own_thresholds(thresholds: Thresholds) -> list[str]:
+    """A note for the verdict, if any differs from its default."""
+    defaults = dict(Thresholds())
+    changed = [f"{key} {value:g} (default {defaults[key]:g})" for key, value in thresholds if value != defaults[key]]
+    return [f"The study set its own thresholds: {', '.join(changed)}."] if changed else []
 
 
 def permitted_sentence(claim: Claim, attempt: Attempt) -> str:

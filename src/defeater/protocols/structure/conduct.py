@@ -1,0 +1,78 @@
+"""The steps of a structure study, in order."""
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from defeater.backends.interface import UNSTEERED
+from defeater.errors import InputError
+from defeater.protocols.session import Session
+from defeater.protocols.steering.arms import unit_length
+from defeater.protocols.steering.choices import Halt
+from defeater.protocols.steering.groundwork import load_check
+from defeater.protocols.structure import plan
+from defeater.record.record import Step
+from defeater.study.chord.items import figures
+from defeater.study.rule import Rule
+from defeater.study.selection import Selection
+from defeater.study.structure import Profile, StructureStudy
+
+if TYPE_CHECKING:
+    from defeater.sae.dictionary import Dictionary
+
+_STRICT = Rule(min_effect=1.0, max_collateral=0.0)  # the load check reads only its name
+
+
+def conduct(session: Session) -> None:
+    record, study = session.record, session.bench.study
+    assert isinstance(study, StructureStudy)
+    saes = _saes(session, study)
+    for n, profile in enumerate(study.profiles):
+        arguments = session.backend, saes[n], profile.site, record.items("reference"), (0,), _STRICT
+        record.step(f"load{n}", partial(load_check, *arguments))
+    with suppress(Halt):  # the judge meets it again, and reports it
+        sites = plan.loaded_sites(record, study)
+        readouts = plan.readouts(study, sites)
+        session.measure("discovery", record.items("discovery"), [UNSTEERED], readouts)
+        plan.discovered(record)
+        for n, profile in enumerate(study.profiles):
+            record.step(f"unit{n}", partial(_unit, session, profile, saes[n], sites[n]))
+        found = plan.readers(record, study)
+
+        items = record.held_out(record.seal({"thresholds": [reader.threshold for reader in found]}))
+        session.measure("held-out", items, [UNSTEERED], readouts)
+        for number, (first, second) in enumerate(map(study.ends, study.relations)):
+            arms = plan.switches(study, found, first, second)
+            session.measure(f"switched{number}", items, arms, {"second": readouts[f"profile{second}"]})
+
+
+def _saes(session: Session, study: StructureStudy) -> "list[Dictionary]":
+    """By profile. A recipe is trained at all the sites that use it, from one pass over the model."""
+    fields = [study.sae_field(n) for n in range(len(study.profiles))]
+    wanted = list(zip(fields, (profile.site for profile in study.profiles), strict=True))
+    task_items = session.record.items("discovery") + session.record.items("training")
+    saes = {}
+    for number, (field, spec) in enumerate(study.saes().items()):
+        if sites := list(dict.fromkeys(site for user, site in wanted if user == field)):
+            family = (
+                session.train([spec.train], sites, f"saes{number}", task_items=task_items)
+                if spec.train
+                else [session.bench.read_sae(field)] * len(sites)
+            )
+            saes |= {(field, site): sae for site, sae in zip(sites, family, strict=True)}
+    return [saes[key] for key in wanted]
+
+
+def _unit(session: Session, profile: Profile, sae: "Dictionary", site: str) -> Step:
+    from defeater.protocols.selection import choose, observe
+
+    items, rule = session.record.items("discovery"), Selection(variable=profile.column, count=profile.latents)
+    [observed] = observe(session.backend, items, [site], profile.position)
+    try:
+        chosen = choose(sae, observed, items, rule, figures(items, profile.column))
+    except InputError:  # too few latents go with the variable, which is a result
+        return {"latents": [], "direction": np.zeros(sae.d_in)}
+    rows = unit_length(sae.directions[list(chosen.latents)].double().cpu().numpy())
+    return chosen.model_dump(mode="json") | {"direction": unit_length(np.array(chosen.weights) @ rows)}
