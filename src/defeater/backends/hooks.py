@@ -74,7 +74,13 @@ def twin(model: M) -> M:
     shared = [
         part
         for module in model.modules()
-        for part in (module._parameters, module._buffers, getattr(module, "_hf_hook", None))
+        for part in (
+            module._parameters,
+            module._buffers,
+            getattr(module, "_hf_hook", None),
+            *module._forward_pre_hooks.values(),
+            *module._forward_hooks.values(),
+        )
         if part is not None
     ]
     return copy.deepcopy(model, {id(part): part for part in (*shared, *model.parameters(), *model.buffers())}).eval()

@@ -39,22 +39,12 @@ class Engine:
 
     has_outliers = True
 
-    def __init__(
-        self, model: Any, tokenizer: Any, spec: LanguageSpec | None = None, resources: Resources | None = None
-    ) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self.spec, self.resources = spec or LanguageSpec(source="-"), resources or Resources({})
-        self.dtype = dtype_name(model)
-        # Offloaded weights lie on no device until they are used.
-        self.device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+    def __init__(self, model: Any, tokenizer: Any, spec: LanguageSpec, resources: Resources) -> None:
+        self.model, self.tokenizer, self.spec, self.resources = model, tokenizer, spec, resources
         self.context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._tf32 = self.spec.tf32 and self.dtype == "float32" and self.device.type == "cuda"
-        self._prompter = Prompter(tokenizer, self.spec, self.context)
-        self._sites = Sites(twin(model), self.device)
-        self._plain = Runner(PlainPath(self._sites, self.device), self._sites, self.device)
-        self._referee = Referee(self._plain, self._prompter, "tf32" if self._tf32 else self.dtype)
-        self._writer = Writer(model, self._prompter, self._sites.vocabulary)
         self._scorers: dict[Metric, Scorer] = {}
+        self._mounted: object = None
+        self._mount()
 
     def conditions(self) -> dict[str, Any]:
         return {
@@ -114,8 +104,9 @@ class Engine:
     def prove(
         self, items: Sequence[Item], arms: Sequence[Arm], readouts: Sequence[Readout], seeds: Sequence[int] = (0,)
     ) -> Proof:
+        job = self._job(items, arms, readouts)
         with self._arithmetic():
-            return self._referee.prove(self._job(items, arms, readouts))
+            return self._referee.prove(job)
 
     def trace(
         self, items: Sequence[Item], sites: Sequence[str], positions: Positions, seeds: Sequence[int] = (0,)
@@ -149,10 +140,29 @@ class Engine:
         with self._arithmetic(), torch.enable_grad():
             return (torch.stack(list(in_batches(costs, self._plain.tokens(), summed))).sum(0) / len(items)).numpy()
 
+    def _mount(self) -> None:
+        """Make the twins, and again whenever the caller has since moved the model, hooked it or swapped a module."""
+        model = self.model
+        # Offloaded weights lie on no device until they are used.
+        device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+        state = device, model.dtype, [(one, *one._forward_pre_hooks, *one._forward_hooks) for one in model.modules()]
+        if state == self._mounted:
+            return
+        self.device, self.dtype = device, dtype_name(model)
+        self._tf32 = self.spec.tf32 and self.dtype == "float32" and device.type == "cuda"
+        with self._arithmetic():
+            self._sites = Sites(twin(model), device)
+        self._prompter = Prompter(self.tokenizer, self.spec, self.context, self._sites.vocabulary)
+        self._plain = Runner(PlainPath(self._sites, device), self._sites, device)
+        self._referee = Referee(self._plain, self._prompter, "tf32" if self._tf32 else self.dtype)
+        self._writer = Writer(model, self._prompter)
+        self._mounted = state
+
     def _job(self, items: Sequence[Item], arms: Sequence[Arm], readouts: Sequence[Readout]) -> Job:
         """Refuses whatever could not be measured."""
         if not (items and arms):
             raise InputError("there is nothing to measure", "Give at least one prompt and one arm.")
+        self._mount()
         prompts = self._prompter.prompts(items)
         sampled = max((sampling.tokens for sampling in map(sampling_of, readouts) if sampling), default=0)
         for prompt in prompts:
@@ -169,6 +179,7 @@ class Engine:
     ) -> Iterator[tuple[Forest, list[Tensor]]]:
         if not prompts:
             return
+        self._mount()
         sites = [self.resolve(site) for site in sites]
         with self._arithmetic():
             job = Job(Reading(self._prompter, prompts, [Activations(site) for site in sites]), [UNSTEERED])

@@ -45,12 +45,12 @@ class Replies:
 
 
 class Writer:
-    def __init__(self, model: Any, prompter: Prompter, vocabulary: int) -> None:
+    def __init__(self, model: Any, prompter: Prompter) -> None:
         ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self.endings = {prompter.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
         # An output layer is often padded past the last token that has any text.
-        self.unwritten = set(range(len(prompter.tokenizer), vocabulary))
-        self.special = {token for token in self.endings | prompter.special if token < vocabulary}
+        self.unwritten = set(range(len(prompter.tokenizer), prompter.vocabulary))
+        self.special = {token for token in self.endings | prompter.special if token < prompter.vocabulary}
 
     def write(
         self,

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+_CACHED = 2**17  # numbers
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -22,11 +23,14 @@ def quicken(model: nn.Module) -> None:
 
 
 def _gelu(inputs: Tensor) -> Tensor:
-    if inputs.is_cuda or inputs.dtype != torch.float32:
+    if inputs.is_cuda or inputs.dtype != torch.float32 or not inputs.is_contiguous():
         return nn.functional.gelu(inputs, approximate="tanh")
-    # (1 + tanh u) / 2 is the sigmoid of 2u, which a CPU computes in half the time.
-    inner = torch.addcmul(inputs.new_tensor(_SLOPE), inputs, inputs, value=0.044715 * _SLOPE)
-    return inner.mul_(inputs).sigmoid_().mul_(inputs)
+    # (1 + tanh u) / 2 is the sigmoid of 2u, which a CPU computes in half the time. It works in place, since
+    # fresh memory of this size costs more than the arithmetic.
+    slope = inputs.new_tensor(_SLOPE)
+    for part in inputs.view(-1).split(_CACHED):
+        part.mul_(torch.addcmul(slope, part, part, value=0.044715 * _SLOPE).mul_(part).sigmoid_())
+    return inputs
 
 
 def _rms_norm(module: nn.Module, inputs: Tensor) -> Tensor:

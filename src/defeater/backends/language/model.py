@@ -26,6 +26,18 @@ from defeater.study.section import Seed
 class LanguageModel(Engine):
     """Any Hugging Face causal language model: `LanguageModel.load(source)` or `LanguageModel(model, tokenizer)`."""
 
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        spec: LanguageSpec | None = None,
+        resources: Resources | None = None,
+        **settings: Any,
+    ) -> None:
+        """`settings` are as for `load`, but the model keeps its own dtype and attention kernel."""
+        spec = spec or _valid(LanguageSpec, {"source": model.name_or_path or "-", **settings}, "settings")
+        super().__init__(model, tokenizer, spec, resources or Resources({}))
+
     @classmethod
     def load(cls, source: Any, *, device: str | None = None, **settings: Any) -> Self:
         """From a hub id or a folder. `settings` are the keys of a study's `[model]` table, such as `dtype` or `chat`.
@@ -100,6 +112,7 @@ class LanguageModel(Engine):
 
         A row depends on the seed and its number alone. It begins with `self.start` and has no other special token.
         """
+        self._mount()
         opener = self._prompter.opener
         prompt = Prompt(Item(f"corpus {seed}", ""), self.tokenize(["\n"])[0] if opener is None else [opener])
         sampling, numbers = Sampling.model_construct(tokens=length - len(self.start)), range(start, start + rows)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from defeater.backends.hooks import Stop, visiting
 from defeater.backends.interface import Activations, Arm
@@ -91,20 +91,24 @@ class Sequences:
         [batch] = self.batches
         batch = batch.repeat(copies, 0)
         ids, sampled = self._ids(batch, len(arms)), 0
-        with ExitStack() as hooks, suppress(Stop):
+        hooks, length = ExitStack(), batch.shape[1]
 
-            def force(_: Tensor, scores: Tensor) -> Tensor:
-                nonlocal sampled
-                tokens = choose(scores.view(len(arms), -1, copies, scores.shape[-1]).float(), sampled)
-                sampled += 1
-                if tokens is None:
-                    raise Stop
-                if sampled == 1:
-                    hooks.close()
-                    hooks.enter_context(visiting(path.model, editing(path.sites, forest, arms, batch[:, -1], True)))
-                return torch.zeros_like(scores).scatter_(1, tokens.view(-1, 1).to(scores.device), 1.0)
+        def place(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            # With a cache the model is fed the newest token, and without one the whole text again.
+            columns = np.arange(length + sampled)[-kwargs["input_ids"].shape[1] :]
+            nodes, new = batch[:, columns.clip(max=length - 1)].ravel(), np.tile(columns >= length, len(batch))
+            hooks.close()
+            hooks.enter_context(visiting(path.model, editing(path.sites, forest, arms, nodes, new)))
 
-            hooks.enter_context(visiting(path.model, editing(path.sites, forest, arms, batch.ravel())))
+        def force(_: Tensor, scores: Tensor) -> Tensor:
+            nonlocal sampled
+            tokens = choose(scores.view(len(arms), -1, copies, scores.shape[-1]).float(), sampled)
+            sampled += 1
+            if tokens is None:
+                raise Stop
+            return torch.zeros_like(scores).scatter_(1, tokens.reshape(-1, 1).to(scores.device), 1.0)
+
+        with hooks, path.model.register_forward_pre_hook(place, with_kwargs=True), suppress(Stop):
             path.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),

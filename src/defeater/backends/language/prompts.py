@@ -94,8 +94,8 @@ class Prompt:
 class Prompter:
     """The one place where special tokens are added, so that training, calibration and test agree."""
 
-    def __init__(self, tokenizer: Any, spec: LanguageSpec, context: int | None) -> None:
-        self.tokenizer, self.spec, self.context = tokenizer, spec, context
+    def __init__(self, tokenizer: Any, spec: LanguageSpec, context: int | None, vocabulary: int) -> None:
+        self.tokenizer, self.spec, self.context, self.vocabulary = tokenizer, spec, context, vocabulary
         if spec.chat and not tokenizer.chat_template:
             raise InputError("this tokenizer has no chat template", "Set chat = false.", field="model.chat")
         if spec.system and not spec.chat:
@@ -138,6 +138,7 @@ class Prompter:
             ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
             if not ids:
                 raise InputError(f"the answer {text!r} has no tokens", "Write an answer, or remove it.")
+            self._known(ids)
             self._answers[text] = tuple(ids)
         return self._answers[text]
 
@@ -148,6 +149,7 @@ class Prompter:
 
     def fit(self, prompt: Prompt, following: int) -> None:
         """Refuse a prompt that leaves no room for `following` tokens, the last of which is never fed back."""
+        self._known(prompt.ids)
         if self.context and len(prompt.ids) + max(following - 1, 0) > self.context:
             raise prompt.refusal(
                 f"has {len(prompt.ids):,} tokens{f' and {following:,} to follow' if following > 1 else ''}, "
@@ -164,6 +166,13 @@ class Prompter:
             clean_up_tokenization_spaces=False,
         )
         return [text[len(before) :] for text in texts]
+
+    def _known(self, ids: Sequence[int]) -> None:
+        if max(ids) >= self.vocabulary:
+            raise InputError(
+                f"the tokenizer gives token {max(ids):,}, but the model knows {self.vocabulary:,}",
+                "Use the tokenizer that the model was trained with.",
+            )
 
     def _wrapped(self, prompt: str) -> str:
         if not self.spec.chat:

@@ -77,7 +77,7 @@ class Referee:
         except TooLargeError:
             raise
         except Exception as error:  # an architecture can be unusual in any way at all
-            return self._stand_down(0.0, f"this model cannot be split ({str(error).partition(chr(10))[0]})")
+            return self._stand_down(0.0, f"this model cannot be split ({str(error).partition(chr(10))[0]:.200})")
 
         relative = [isinstance(readout, Activations) for readout in few.reading.readouts] + [False] * 2
         difference = max(map(_gap, expected, found, relative), default=0.0)

@@ -23,7 +23,7 @@ from defeater.backends.language.visits import alike
 T = TypeVar("T")
 
 # Past these sizes a product runs no faster, and on a CPU its operands fall out of the cache.
-_MOST_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_MOST_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _MOST_SAMPLES = {"cpu": 256, "cuda": 8192}
 
 
@@ -36,7 +36,7 @@ class Runner:
     def tokens(self) -> int:
         """How many tokens a batch may hold."""
         working = 4 * (6 * self.sites.widest + self.sites.vocabulary // 4)
-        return fitting(self.device, working + self._cache_bytes(), _MOST_TOKENS.get(self.device.type, 2048))
+        return fitting(self.device, working + self._cache_bytes(), _MOST_TOKENS.get(self.device.type, 1024))
 
     def read(self, reading: Reading, arms: Sequence[Arm]) -> list[np.ndarray]:
         """One array for each readout, starting `[arm, item]`."""

@@ -16,18 +16,22 @@ from defeater.errors import InputError, nearest
 _PROBE = [[5, 6, 7], [5, 6, 8]]
 _HOOK_NAME = re.compile(r"blocks\.(\d+)\.((?:\w+\.)?hook_\w+)")
 _ATTENTION = ("attn", "attention", "self_attn", "self_attention")
-_MLP = ("mlp", "feed_forward", "block_sparse_moe")
 
-# Where TransformerLens's hooks lie within a block. The first that an architecture has is the one. The residual stream
-# between attention and MLP is found by `_middle`.
+# Where TransformerLens's hooks may lie within a block. The first that an architecture has is the one.
 _HOOKS = {
     "hook_resid_pre": [":input"],
     "hook_resid_post": [""],
-    "hook_resid_mid": [],
+    "hook_resid_mid": [f".{name}:input" for name in ("ln_2", "post_attention_layernorm", "final_layer_norm")],
     "hook_attn_out": [f".{name}" for name in _ATTENTION],
-    "hook_mlp_out": [f".{name}" for name in ("post_feedforward_layernorm", *_MLP, "fc2")],
+    "hook_mlp_out": [".mlp", ".feed_forward", ".fc2"],
     "attn.hook_z": [f".{name}.{out}:input" for name in _ATTENTION for out in ("c_proj", "dense", "o_proj", "out_proj")],
     "mlp.hook_post": [f".mlp.{out}:input" for out in ("c_proj", "dense_4h_to_h", "down_proj", "fc2", "fc_out")],
+}
+# In blocks that norm what each half adds, `post_attention_layernorm` means something else.
+_NORMED_HOOKS = _HOOKS | {
+    "hook_resid_mid": [".pre_feedforward_layernorm:input", ".mlp:input"],
+    "hook_attn_out": [".post_attention_layernorm"],
+    "hook_mlp_out": [".post_feedforward_layernorm"],
 }
 
 
@@ -42,7 +46,13 @@ class Sites:
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model = model
         self.paths = {module: path for path, module in model.named_modules()}
-        self.places = self._watch(device)
+        seen = self._watch(device)
+        self.places = {site: Place(order, one.shape[-1], id(one)) for order, (site, one) in enumerate(seen.items())}
+        self.places |= {
+            f"{site}:update": Place(place.order, place.width, 0)
+            for site, place in self.places.items()
+            if (given := self.places.get(f"{site}:input")) and given.width == place.width
+        }
         self.widest = max(place.width for place in self.places.values())
         stacks = [
             [self.paths[block] for block in stack]
@@ -50,7 +60,8 @@ class Sites:
             if isinstance(stack, nn.ModuleList) and all(self.paths[block] in self.places for block in stack)
         ]
         self.blocks: list[str] = max(stacks, key=len, default=[])
-        self.middles = {self._middle(block) for block in self.blocks} - {None}
+        self.hooks = [_hooks(block, seen) for block in self.blocks]
+        self.middles = {hooks["hook_resid_mid"] for hooks in self.hooks if "hook_resid_mid" in hooks}
 
     def resolve(self, site: str) -> str:
         """The canonical name of a module path, a TransformerLens hook name or a sparsify name."""
@@ -87,29 +98,16 @@ class Sites:
         match = _HOOK_NAME.fullmatch(name)
         if not match or int(match[1]) >= len(self.blocks):
             return None
-        block, hook = self.blocks[int(match[1])], match[2]
-        if hook not in _HOOKS:
-            raise InputError(f"{hook!r} is not a hook that can be placed here", f"Use one of: {', '.join(_HOOKS)}.")
-        if hook == "hook_resid_mid":
-            found = self._middle(block)
-        elif hook == "hook_attn_out" and self._has(f"{block}.post_feedforward_layernorm"):
-            found = f"{block}.post_attention_layernorm"  # here it norms what attention adds, not what the MLP reads
-        else:
-            found = next((block + tail for tail in _HOOKS[hook] if block + tail in self.places), None)
-        if found is None:
-            raise InputError(f"the blocks of this architecture have no {hook}", self._advice())
-        return found
+        hooks = self.hooks[int(match[1])]
+        if match[2] not in hooks:
+            raise InputError(
+                f"the blocks of this architecture have no {match[2]} that can be placed with certainty",
+                f"Give a module path, or one of: {', '.join(hooks)}.",
+            )
+        return hooks[match[2]]
 
-    def _middle(self, block: str) -> str | None:
-        """The input of what follows attention, unless attention and MLP run side by side."""
-        if self._has(f"{block}.post_feedforward_layernorm"):
-            followers = ["pre_feedforward_layernorm", "mlp"]
-        else:
-            followers = ["ln_2", "post_attention_layernorm", "final_layer_norm", "norm_2"]
-        site = next((site for name in followers if (site := f"{block}.{name}:input") in self.places), None)
-        return site if site and self.places[site].tensor != self.places[f"{block}:input"].tensor else None
-
-    def _watch(self, device: torch.device) -> dict[str, Place]:
+    def _watch(self, device: torch.device) -> dict[str, Tensor]:
+        """Every site that holds one vector a token, in the order of the forward pass."""
         seen: list[tuple[str, Any]] = []
 
         def entering(path: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -131,16 +129,37 @@ class Sites:
             raise InputError("this model reads later tokens, so it is not causal", "Name a causal language model.")
 
         calls = Counter(site for site, _ in seen)
-        places = {
-            site: Place(order, tensor.shape[-1], id(tensor))
-            for order, (site, tensor) in enumerate(seen)
+        return {
+            site: tensor
+            for site, tensor in seen
             if calls[site] == 1
             and isinstance(tensor, Tensor)
             and tensor.is_floating_point()
             and tensor.shape[:-1] in (ids.shape, (ids.numel(),))
         }
-        return places | {
-            f"{site}:update": Place(place.order, place.width, 0)
-            for site, place in places.items()
-            if (given := places.get(f"{site}:input")) and given.width == place.width
-        }
+
+
+def _hooks(block: str, seen: dict[str, Tensor]) -> dict[str, str]:
+    """The hook names of one block. Those that write to the residual stream are kept only if their tensors add up."""
+    table = _NORMED_HOOKS if f"{block}.post_feedforward_layernorm" in seen else _HOOKS
+    hooks = {
+        hook: found[0]
+        for hook, tails in table.items()
+        if (found := [block + one for one in tails if block + one in seen])
+    }
+
+    def adds_up(total: str, *parts: str) -> bool:
+        if not hooks.keys() >= {total, *parts}:
+            return False
+        whole, *terms = (seen[hooks[hook]].flatten().float().cpu() for hook in (total, *parts))
+        added = sum(terms[1:], torch.zeros_like(whole))
+        rounding = 4 * torch.finfo(seen[hooks[total]].dtype).eps * whole.norm()
+        return not (whole - terms[0] - added).norm() > 0.01 * added.norm() + rounding
+
+    unproven = set()
+    if not adds_up("hook_resid_post", "hook_resid_pre", "hook_attn_out", "hook_mlp_out"):
+        unproven = {"hook_attn_out", "hook_mlp_out", "hook_resid_mid"}
+    # Where attention and MLP run side by side, the MLP reads the block's input.
+    elif not adds_up("hook_resid_mid", "hook_resid_pre", "hook_attn_out"):
+        unproven = {"hook_resid_mid"}
+    return {hook: site for hook, site in hooks.items() if hook not in unproven}

@@ -86,7 +86,7 @@ class Shared:
         later = np.arange(steps) + np.zeros((items, 1), int)
         tags = Tags(later + len(forest.nodes), np.full_like(later, np.iinfo(int).max), later + forest.lengths[:, None])
         lengths = torch.from_numpy(forest.lengths.repeat(copies)).to(stack.device)[None]
-        visits = editing(stack.sites, forest, arms, owners, reply=True)
+        visits = editing(stack.sites, forest, arms, owners, sampled=True)
         grown: dict[int, list[Tensor]] = {}
         logits = states.new_empty((len(arms), items, copies, stack.sites.vocabulary), dtype=torch.float32)
 

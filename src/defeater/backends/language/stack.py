@@ -32,6 +32,8 @@ class Stack:
         self.output = self.model.get_output_embeddings()
         if not self.depth or type(self.output) is not nn.Linear:
             raise ValueError("it is not a stack of blocks with a linear output layer")
+        if not self.model._can_set_attn_implementation():
+            raise ValueError("it has an attention routine of its own, or none")
         for module in self.model.modules():
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = attention.NAME
@@ -39,7 +41,7 @@ class Stack:
         for index, path in enumerate(sites.blocks):
             block = self.model.get_submodule(path)
             block.forward = partial(self._gate, index, block.forward)
-        self.output.forward = self._stand_in  # type: ignore[method-assign]
+        self.output.forward = self._stand_in  # type: ignore[assignment]
         self._first = self.depth
         self._logits: Tensor | None = None
         self._states: Tensor | None = None
@@ -48,8 +50,10 @@ class Stack:
 
     def stage(self, site: str) -> int:
         """The last boundary from which a pass still reaches the site, or -1 if it lies before the first."""
+        if site == f"{self.boundaries[-1]}:update":
+            return self.depth - 1
         order = self.sites[self._alias(site)].order
-        return sum(self.sites[boundary].order <= order for boundary in self.boundaries) - 1 - self._needs_input(site)
+        return sum(self.sites[boundary].order <= order for boundary in self.boundaries) - 1
 
     def run(
         self,
@@ -61,11 +65,13 @@ class Stack:
         hidden: Tensor | None = None,
     ) -> Tensor | None:
         """From `hidden` at boundary `start`, to the output layer's input, unless a visitor stops the pass sooner."""
+        skipped = self.sites.blocks[: max(start, 0)]
         ordered = sorted(visits, key=lambda visit: self.sites[visit[0]].order)
+        ordered = [(self._alias(site) if site in skipped else site, visitor) for site, visitor in ordered]
         resume: list[tuple[str, Visitor]] = [] if start < 0 else [(self.boundaries[start], lambda *_: hidden)]
         self._first, token = start, attention.current.set(mixing)
         try:
-            with visiting(self.model, resume + [(self._alias(site), one) for site, one in ordered]), suppress(Stop):
+            with visiting(self.model, resume + ordered), suppress(Stop):
                 self.model(input_ids=ids, position_ids=positions, use_cache=False)
             return self._states
         finally:
@@ -89,9 +95,6 @@ class Stack:
             if self.sites[following].tensor == self.sites[site].tensor:
                 return following
         return site
-
-    def _needs_input(self, site: str) -> bool:
-        return site == f"{self.boundaries[-1]}:update"
 
     def _gate(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index < self._first:

@@ -19,6 +19,8 @@ def placed(arms: Sequence[Arm], sites: Sites, prompts: Sequence[Prompt]) -> list
             counts[edit.positions] = {len(prompt.chosen(edit.positions)) for prompt in prompts}
         site = sites.resolve(edit.site)
         _check(edit, sites[site].width, len(prompts), counts[edit.positions])
+        if isinstance(edit, Add):
+            site = site.removesuffix(":update")  # the same edit, which then needs no pass through the module
         return edit if site == edit.site else replace(edit, site=site)
 
     return [Arm(arm.name, tuple(map(place, arm.edits))) for arm in arms]

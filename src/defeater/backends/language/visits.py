@@ -29,18 +29,18 @@ def alike(arms: Sequence[Arm]) -> list[list[int]]:
     return list(groups.values())
 
 
-def editing(sites: Sites, forest: Forest, arms: Sequence[Arm], nodes: np.ndarray, reply: bool = False) -> list[Visit]:
-    """The edits of arms of one shape. With `reply`, the tokens are sampled ones, and `nodes` only say whose."""
+def editing(
+    sites: Sites, forest: Forest, arms: Sequence[Arm], nodes: np.ndarray, sampled: np.ndarray | bool = False
+) -> list[Visit]:
+    """The edits of arms of one shape. For tokens that were `sampled`, `nodes` only say whose they are."""
     visits: list[Visit] = []
     for edits in zip(*(arm.edits for arm in arms), strict=True):
         first = edits[0]
         chosen = forest.chosen(first.positions)
-        if reply:
-            slots = forest.counts(chosen)[forest.owners[nodes]] - 1 if first.reply else np.full(len(nodes), -1)
-        else:
-            slots = np.append(forest.slots(chosen), -1)[forest.ranks(chosen)[nodes]]
+        slots = np.append(forest.slots(chosen), -1)[forest.ranks(chosen)[nodes]]
+        slots = np.where(sampled, forest.counts(chosen)[forest.owners[nodes]] - 1 if first.reply else -1, slots)
         if len(where := np.flatnonzero(slots >= 0)):
-            runs = np.arange(len(where)) if reply else np.flatnonzero(slots[where] == 0)
+            runs = np.flatnonzero(((slots == 0) | sampled)[where])
             deltas = _deltas(edits, torch.from_numpy(forest.items[nodes[where]]), torch.from_numpy(slots[where]), runs)
             # The residual stream has already branched off here, so only a change in place reaches both uses.
             visits.append((first.site, partial(_edit, deltas, len(arms), where, first.site in sites.middles)))
