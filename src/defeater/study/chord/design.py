@@ -33,8 +33,8 @@ class Split(Section):
 
     pairs: Annotated[Count, Field(le=50_000)]
     templates: Annotated[Texts, Field(min_length=1)]
-    factors: Factors = {}
-    fillers: Fillers = {}
+    factors: Factors = Field(default_factory=dict)
+    fillers: Fillers = Field(default_factory=dict)
 
 
 class Design(Section):
@@ -43,7 +43,7 @@ class Design(Section):
     low: Text
     irrelevant: Slots  # replaces these slots of a level-1 item, so that its key word stays but no longer matters
     factors: Factors
-    fillers: Fillers = {}
+    fillers: Fillers = Field(default_factory=dict)
     discovery: Split
     test: Split
     probe: Split | None = None
@@ -105,7 +105,9 @@ def _cells(templates: tuple[str, ...], factors: Factors, chance: random.Random) 
             field="factors",
         )
     combinations = [dict(zip(factors, cell, strict=True)) for cell in itertools.product(*factors.values())]
-    return itertools.cycle(sorted(itertools.product(range(len(templates)), combinations), key=lambda _: chance.random()))
+    return itertools.cycle(
+        sorted(itertools.product(range(len(templates)), combinations), key=lambda _: chance.random())
+    )
 
 
 class _Draws:

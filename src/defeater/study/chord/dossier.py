@@ -1,9 +1,13 @@
 """The translation from a source term to a variable that can be measured, in its public and private halves."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints
 
+from defeater.errors import InputError, blaming
+from defeater.study.base import PRIVATE_FILE
+from defeater.study.load import read_toml, validated
 from defeater.study.section import Section
 
 Statement = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -11,6 +15,8 @@ Statement = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1
 
 class Dossier(Section):
     """The target side: the `[dossier]` table of study.toml."""
+
+    model_config = ConfigDict(populate_by_name=True)  # Pydantic keeps the attribute `construct` for itself
 
     name: Statement  # the neutral, operational name that every output uses
     variable: Statement  # what level 1 means, against level 0
@@ -32,3 +38,10 @@ class Source(Section):
     presupposes: Statement
     excludes: Statement
     purpose: Statement  # of the analysis that the term comes from
+
+
+def read_source(folder: Path) -> Source:
+    with blaming(path := folder / PRIVATE_FILE):
+        if not path.is_file():
+            raise InputError("the dossier has no source side", f"Write it, with {', '.join(Source.model_fields)}.")
+        return validated(Source, read_toml(path))

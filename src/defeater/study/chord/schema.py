@@ -11,25 +11,34 @@ from defeater.study.chord.items import CrossedItems
 from defeater.study.gates import TOO_FINE, Failure, Grain, Thresholds
 from defeater.study.item import Item
 from defeater.study.language import LanguageSpec
+from defeater.study.model import ModelSpec
 from defeater.study.positions import Span
 from defeater.study.sae import SaeSpec
 from defeater.study.section import Count, Index, Positive, Section, Seed, Text, Texts
 
 Token = Literal["last"] | tuple[StrictInt] | Span  # one position of each item
+Timing = Literal["before", "at", "after"]  # relative to the cue
 
 
-class Unit(Section):
-    """Where the unit is looked for."""
+class Search(Section):
+    """Where and how the unit is looked for. Each rival is looked for in the same way."""
 
     site: Text
     position: Token = "last"
     cue: Span  # the words at which the variable first becomes available
-    select_on: Literal["all", "agreeing"] = "all"  # discovery items; "agreeing" is what an uncrossed search sees
+    by: Literal["difference", "correlation"] = "difference"  # how latents are ranked against the variable
+    select_on: Literal["all", "agreeing"] = "all"  # "agreeing": only items that no lexical rival opposes
+
+    @property
+    def course(self) -> dict[Timing, Token]:
+        """The positions that are patched."""
+        before = self.cue.model_copy(update={"part": "first", "offset": self.cue.offset - 1})
+        return {"before": before, "at": self.cue.model_copy(update={"part": "last"}), "after": self.position}
 
 
 class GrainSpec(Section):
     kind: Grain
-    latents: Count = 1  # how many the rule picks in each SAE
+    latents: Annotated[Count, Field(le=256)] = 1  # how many the rule picks in each SAE
     rank: Count = 1
     after: tuple[Failure, ...] = TOO_FINE  # tried only if the grain before it fell short in no other way
     sites: Texts = ()  # circuit: its further nodes; node 0 is at the unit's site
@@ -38,21 +47,23 @@ class GrainSpec(Section):
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
         if self.kind in ("latent", "hierarchy") and self.latents > 1:
-            raise ValueError(f'a {self.kind} is about one latent; for several, use kind = "subspace"')
+            raise ValueError(f'use kind = "subspace" for several latents; a {self.kind} is about one')
         if self.rank > self.latents:
-            raise ValueError("`rank` cannot exceed `latents`")
+            raise ValueError("keep `rank` at or below `latents`")
         if self.kind != "circuit" and (self.sites or self.edges):
-            raise ValueError("only a circuit has `sites` and `edges`")
-        if self.kind == "circuit" and {node for edge in self.edges for node in edge} != set(
-            range(max(2, len(self.sites) + 1))
-        ):
-            raise ValueError("a circuit needs further `sites`, and `edges` such as [[0, 1]] that touch every node")
+            raise ValueError("give `sites` and `edges` only to a circuit")
+        touched = {node for edge in self.edges for node in edge}
+        if self.kind == "circuit" and not (self.sites and touched == set(range(len(self.sites) + 1))):
+            raise ValueError("give a circuit further `sites`, and `edges` such as [[0, 1]] that touch every node")
+        if any(upstream >= downstream for upstream, downstream in self.edges):
+            raise ValueError("list `sites` in the order of the forward pass, and let each edge lead to a later one")
         return self
 
 
-class Member(SaeSpec):
-    """A further SAE. Its site and width say whether it repeats the seed, the width or the layer."""
+class ReadySae(SaeSpec):
+    """A further SAE from a file. Its site and width say whether it repeats the seed, the width or the layer."""
 
+    source: Text
     site: Text
 
 
@@ -70,7 +81,7 @@ class Family(Section):
     seeds: tuple[Seed, ...] = ()
     widths: tuple[Count, ...] = ()
     sites: Texts = ()
-    saes: tuple[Member, ...] = ()
+    saes: tuple[ReadySae, ...] = ()
     models: tuple[OtherModel, ...] = ()
 
 
@@ -96,9 +107,9 @@ class Indicator(Section):
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
         if {self.column is not None, self.evidence is not None} != {self.kind == "column"}:
-            raise ValueError('`column` and `evidence` go together, and only with kind = "column"')
+            raise ValueError('give `column` and `evidence` together, and only with kind = "column"')
         if self.site and self.kind not in ("probe", "patch"):
-            raise ValueError("only a probe or a patch has a `site`")
+            raise ValueError("give a `site` only to a probe or a patch")
         return self
 
     @property
@@ -106,7 +117,7 @@ class Indicator(Section):
         return self.column or self.kind
 
 
-class Steer(Section):
+class Doses(Section):
     doses: Annotated[tuple[Positive, ...], Field(min_length=2, max_length=16)] = (0.05, 0.1, 0.2, 0.4)  # median norms
     controls: Annotated[Count, Field(le=9999)] = 99
 
@@ -118,13 +129,22 @@ class ChordStudy(Study):
     model: LanguageSpec
     sae: SaeSpec  # the reference
     family: Family
-    unit: Unit
+    unit: Search
     grains: Annotated[tuple[GrainSpec, ...], Field(min_length=1, max_length=8)]
     items: CrossedItems
     rivals: tuple[Rival, ...]
     indicators: tuple[Indicator, ...]
-    steer: Steer = Steer()
+    steer: Doses = Doses()
     thresholds: Thresholds = Thresholds()
+
+    def models(self) -> dict[str, ModelSpec]:
+        others = {f"family.models[{n}].model": other.model for n, other in enumerate(self.family.models)}
+        return {"model": self.model, **others}
+
+    def saes(self) -> dict[str, SaeSpec]:
+        ready = {f"family.saes[{n}]": sae for n, sae in enumerate(self.family.saes)}
+        others = {f"family.models[{n}].sae": other.sae for n, other in enumerate(self.family.models) if other.sae}
+        return {"sae": self.sae, **ready, **others}
 
     def files(self) -> dict[str, str]:
         return self.items.files()

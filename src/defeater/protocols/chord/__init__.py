@@ -1,0 +1,7 @@
+"""The chord study: behaviour, SAEs, units and doses on discovery items; the seal; then one grain after another."""
+
+from defeater.protocols.chord.check import check
+from defeater.protocols.chord.conduct import conduct
+from defeater.protocols.chord.judge import export, judge
+
+__all__ = ["check", "conduct", "export", "judge"]

@@ -1,0 +1,216 @@
+"""What freezing refuses in a chord study, so that no gate is found to be out of reach in mid-run."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import numpy as np
+
+from defeater.backends.interface import Activations, Readout, Score
+from defeater.errors import InputError, blaming
+from defeater.progress import log
+from defeater.protocols.bench import Bench
+from defeater.protocols.chord import family, plan
+from defeater.protocols.chord.evidence import facets
+from defeater.protocols.chord.family import Member
+from defeater.protocols.chord.readouts import OUTCOME, damage
+from defeater.protocols.chord.stored import reference_halves
+from defeater.protocols.steering.design import units
+from defeater.rules.gates.design import Design, obstacles
+from defeater.rules.gates.invariance import MIN_SEEDS
+from defeater.rules.gates.statistics import count_units
+from defeater.study.base import HELD_OUT
+from defeater.study.chord import ChordStudy
+from defeater.study.chord.items import irrelevant, opposed
+from defeater.study.item import Item
+from defeater.study.items import refuse_overlap
+from defeater.study.sae import Recipe
+from defeater.study.section import Section
+
+S = TypeVar("S", bound=Section)
+
+
+def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> ChordStudy:
+    study = cast(ChordStudy, bench.study)
+    plan.check_dossier(study, bench.base)
+    plan.check_rivals(study, items)
+    plan.check_indicators(study, items)
+    idle = list(irrelevant(items[HELD_OUT]).values())
+    if not idle:
+        fix = "Give level-1 items an `irrelevant` prompt, which keeps their key word where it does not matter."
+        raise InputError("no held-out item tests mere mention", fix, field="items.test")
+    refuse_overlap(items | {"irrelevant": idle})
+
+    benches = [bench, *map(bench.on, list(study.models())[1:])]
+    study = bench.study = _resolved(study, benches)
+    members = family.members(bench)
+    _check_family(bench, members)
+    _check_grains(study, members)
+    _check_items(study, benches, items, idle)
+    if binding:
+        plan.check_order(study, bench.base)
+        _check_size(study, items, members)
+        _check_layers(study, members)
+    return study
+
+
+def _resolved(study: ChordStudy, benches: Sequence[Bench]) -> ChordStudy:
+    """The study with canonical sites, each SAE file being known to fit its own."""
+
+    def site(name: str, field: str, sae_field: str = "", model: int = 0) -> str:
+        backend = benches[model].backend
+        with blaming(field=field):
+            name = backend.resolve(name)
+            if sae_field not in benches[0].pins:
+                return name
+            sae = benches[0].read_sae(sae_field)
+            if sae.d_in != (width := backend.width(name)):
+                cause = f"the SAE reads {sae.d_in} coordinates, and {name} has {width}"
+                raise InputError(cause, "Name an SAE that was trained at this site of this model.")
+            return f"{name}:update" if sae.conventions.view == "update" and ":" not in name else name
+
+    def moved(section: S, **changes: object) -> S:
+        return section.model_copy(update=changes)
+
+    own, kin = site(study.unit.site, "unit.site", "sae"), study.family
+    ready = {f"family.saes[{number}]": sae for number, sae in enumerate(kin.saes)}
+    others = {f"family.models[{number}]": other for number, other in enumerate(kin.models)}
+    return moved(
+        study,
+        unit=moved(study.unit, site=own),
+        steer=moved(study.steer, doses=tuple(sorted(set(study.steer.doses)))),
+        grains=tuple(moved(one, sites=tuple(site(name, "grains") for name in one.sites)) for one in study.grains),
+        indicators=tuple(
+            moved(one, site=site(one.site or own, "indicators")) if one.kind in ("probe", "patch") else one
+            for one in study.indicators
+        ),
+        family=moved(
+            kin,
+            sites=tuple(site(name, "family.sites") for name in kin.sites),
+            saes=tuple(moved(sae, site=site(sae.site, field, field)) for field, sae in ready.items()),
+            models=tuple(
+                moved(other, site=site(other.site, field, f"{field}.sae", model))
+                for model, (field, other) in enumerate(others.items(), 1)
+            ),
+        ),
+    )
+
+
+def _check_family(bench: Bench, members: Sequence[Member]) -> None:
+    """A copy would agree with its original, and pass for a replication."""
+    seen: dict[object, str] = {}
+    for field in bench.study.models():
+        weights = frozenset(
+            digest for name, digest in bench.pins[field].files.items() if name.endswith((".safetensors", ".bin"))
+        )
+        if (first := seen.setdefault(weights, field)) != field:
+            raise InputError(f"it has the weights of {first}", "Name another model, or remove it.", field=field)
+    for member in members:
+        if isinstance(member.origin, Recipe):
+            if member.origin.k > member.width:
+                cause = f"k = {member.origin.k} latents cannot be active at width {member.width}"
+                raise InputError(cause, "Choose a larger width.", field="family.widths")
+            continue
+        # Sorted, so that reordering the latents does not disguise a copy.
+        rows = np.unique(bench.read_sae(member.origin).directions.numpy(), axis=0)
+        if (
+            first := seen.setdefault((member.model, member.site, hash(rows.tobytes())), member.origin)
+        ) != member.origin:
+            fix = "Name an SAE that was trained from another seed."
+            raise InputError(f"it is a copy of {first}, and a copy repeats nothing", fix, field=member.origin)
+
+
+def _check_grains(study: ChordStudy, members: Sequence[Member]) -> None:
+    homes = [study.unit.site, *study.family.sites]
+    for number, grain in enumerate(study.grains):
+        with blaming(field=f"grains[{number}]"):
+            if grain.latents > (narrowest := min(member.width for member in members)):
+                raise InputError(f"one SAE has only {narrowest} latents", "Lower `latents`.")
+            if grain.kind == "hierarchy" and not any(family.is_wider(member, members[0]) for member in members):
+                raise InputError("a hierarchy needs an SAE wider than the reference", "Add one to [family] widths.")
+            if grain.kind != "circuit":
+                continue
+            if study.family.models:
+                raise InputError("a circuit's sites belong to one model", "Test each model in a study of its own.")
+            if set(grain.sites) & set(homes) or len(set(grain.sites)) < len(grain.sites):
+                fix = "Give each node a site of its own, apart from the unit's and from [family] sites."
+                raise InputError("a site is used twice", fix)
+            firsts = [members[index].site for index in family.replicates(study, members)]
+            blocks = [max(_block(site) for site in firsts), *map(_block, grain.sites)]
+            if blocks != sorted(blocks):
+                fix = "List `sites` in the order of the forward pass, after the unit's site and the adjacent layer."
+                raise InputError("an edit cannot reach a node that comes before it", fix)
+            for site in grain.sites:
+                if (have := len(family.at_site(members, site))) < MIN_SEEDS:
+                    raise InputError(f"the node at {site} has {have} SAEs", f"Give it at least {MIN_SEEDS} seeds.")
+
+
+def _check_items(study: ChordStudy, benches: Sequence[Bench], items: dict[str, list[Item]], idle: list[Item]) -> None:
+    unit, warnings = study.unit, []
+
+    def try_out(split: str, some: Sequence[Item], readout: Readout, model: int = 0) -> None:
+        site = study.family.models[model - 1].site if model else unit.site
+        positions = readout.positions if isinstance(readout, Activations) else "last"
+        with blaming(field=f"items.{split}"):
+            warnings.extend(benches[model].backend.check(some, positions, [readout], site))
+
+    if isinstance(unit.position, tuple) or getattr(unit.position, "part", "last") != "all":
+        position = Activations(unit.site, unit.position)
+    else:
+        raise InputError("a unit is read at one token", 'Add part = "last" to the span.', field="unit.position")
+    for model in range(len(benches)):
+        for split in "discovery", HELD_OUT:
+            try_out(split, items[split], Score(OUTCOME), model)
+            try_out(split, items[split], position, model)
+    for token in unit.course.values():
+        try_out(HELD_OUT, items[HELD_OUT], Activations(unit.site, token))
+    try_out(HELD_OUT, idle, position)
+    if "probe" in items:
+        try_out("probe", items["probe"], position)
+    try_out("reference", items["reference"], damage(study))
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+
+
+def _check_size(study: ChordStudy, items: dict[str, list[Item]], members: Sequence[Member]) -> None:
+    test = items[HELD_OUT]
+    groups, reference = [item.group for item in test], members[0]
+    own = [members[index] for index in family.replicates(study, members) if not members[index].model]
+    against = {rival.name: opposed(test, rival.column) for rival in study.rivals}
+    with blaming(field="items.test"):
+        levels = {facet: np.array(by_item) for facet, by_item in facets(test).items()}
+    design = Design(
+        items=len(test),
+        units=len(set(groups)),
+        indicators=len(study.indicators),
+        opposed={name: (count_units(groups, ~side), count_units(groups, side)) for name, side in against.items()},
+        facets={
+            facet: {level: count_units(groups, of == level) for level in of.tolist()} for facet, of in levels.items()
+        },
+        mentions=(len({groups[index] for index in irrelevant(test)}),) * 2,
+        doses=len(study.steer.doses),
+        controls=study.steer.controls,
+        collateral_units=len(units(reference_halves(items["reference"])[1])),
+        seeds=sum((member.site, member.width) == (reference.site, reference.width) for member in own),
+        widths=len({member.width for member in own if member.site == reference.site}),
+        sites=len({member.site for member in own}),
+    )
+    for field, cause, fix in obstacles(design, study.thresholds):
+        halved = " Half of the reference items serve calibration, so write twice that." * (field == "items.reference")
+        field = field.replace("sae.", "family.").replace("controls.count", "steer.controls")
+        raise InputError(cause, fix + halved, field=field)
+
+
+def _check_layers(study: ChordStudy, members: Sequence[Member]) -> None:
+    own = _block(study.unit.site)
+    others = {_block(members[index].site) for index in family.replicates(study, members) if not members[index].model}
+    if not others & {own - 1, own + 1}:
+        raise InputError(
+            f"no SAE reads a layer adjacent to {study.unit.site}", "Add the one before or after.", field="family.sites"
+        )
+
+
+def _block(site: str) -> int:
+    """-1 for a site outside the numbered blocks."""
+    number = re.search(r"\.(\d+)\b", site)
+    return int(number[1]) if number else -1
