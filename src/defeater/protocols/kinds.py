@@ -43,7 +43,15 @@ def judge(record: Record) -> Verdict:
     if lock.protocol > PROTOCOL_VERSION:
         raise InputError(f"its protocol, {lock.protocol}, is newer than this release", "Upgrade defeater.", LOCK)
     verdict = kind(record.study.kind).judge(record)
-    notes = []
+    reused = lock.amendment and lock.amendment.reused_items
+    standing = {"preregistered": not (reused or lock.exploratory), "exploratory": bool(lock.exploratory)}
+    details = {"kind": record.study.kind, "claim": record.study.claim} | standing | verdict.details
+    return replace(verdict, notes=standing_notes(record) + verdict.notes, details=details)
+
+
+def standing_notes(record: Record) -> list[str]:
+    """How far a run falls short of its first lock, if at all."""
+    lock, notes = record.lock, []
     if lock.exploratory:
         notes.append(f"Exploratory ({'; '.join(lock.exploratory)}): it does not bear on the study's verdict.")
     reused = lock.amendment.reused_items if lock.amendment else 0
@@ -58,6 +66,4 @@ def judge(record: Record) -> Verdict:
         notes.append(
             f"Not preregistered: {reused} of these held-out items had been measured before this lock was written."
         )
-    standing = {"preregistered": not (reused or lock.exploratory), "exploratory": bool(lock.exploratory)}
-    details = {"kind": record.study.kind, "claim": record.study.claim} | standing | verdict.details
-    return replace(verdict, notes=notes + verdict.notes, details=details)
+    return notes

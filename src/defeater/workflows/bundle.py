@@ -1,21 +1,18 @@
 """A copy of a finished study that a stranger can verify, with nothing private in it."""
 
-import getpass
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from defeater.errors import InputError
 from defeater.record.files import json_bytes
 from defeater.record.journal import JOURNAL, Journal
 from defeater.record.lock import leaves_folder
+from defeater.record.privacy import giveaways
 from defeater.record.record import BUNDLE, EXPLORED, PLACES, SALT, Record
 from defeater.study.base import PRIVATE_FILE, STUDY_FILE
-from defeater.study.load import read_toml
 from defeater.study.tables import read_text
 from defeater.workflows.verify import finished_record
 
@@ -42,7 +39,7 @@ def bundle(folder: str | PathLike[str], out: str | PathLike[str]) -> list[str]:
 def _contents(record: Record) -> tuple[list[str], list[str]]:
     """The files to copy, and what is withheld: files of the record by path, the user's files and weights by field."""
     lock, folder = record.lock, record.folder
-    paths, personal = _giveaways(record)
+    paths, personal = giveaways(record)
 
     def reveals(name: str, pattern: re.Pattern[str]) -> bool:
         return not name.endswith(_BINARY) and bool(pattern.search(read_text(record.journal.path(name))))
@@ -74,23 +71,3 @@ def _contents(record: Record) -> tuple[list[str], list[str]]:
         else:
             withheld.append(field)
     return names + [EXPLORED] * is_shareable(EXPLORED), withheld
-
-
-def _giveaways(record: Record) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Patterns for this machine's paths, and for those together with the user's name and the private fields."""
-    lock, private = record.lock, record.folder / PRIVATE_FILE
-    named = [frozen.path for frozen in lock.inputs.values()] + [pin.source for pin in lock.pins.values()]
-    places = [f"{Path.home()}/", str(record.folder.resolve()), *filter(leaves_folder, named)]
-    paths = [re.escape(form) for place in places if len(place) > 2 for form in (place, place.replace("\\", "\\\\"))]
-    words = [getpass.getuser(), *(_texts(read_toml(private)) if private.is_file() else ())]
-    any_path = r"""["'](?:/|~/|[A-Za-z]:[\\/])[\w.-]+[\\/]"""
-    personal = [*paths, any_path, *(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words if word.strip())]
-    return re.compile("|".join(paths)), re.compile("|".join(personal), re.IGNORECASE)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _texts(part)

@@ -53,7 +53,7 @@ def verify(
         else:
             not_checked.append(f"The {field} files are not on this machine.")
 
-    verdict = _derived(record) if record.finished else None
+    verdict = derived(record) if record.finished else None
     if verdict:
         checked.append("The stored measurements give the verdict in the receipt.")
     if verdict and recompute:
@@ -93,7 +93,8 @@ def _check_weights(record: Record, field: str) -> bool:
     return not faults
 
 
-def _derived(record: Record) -> Verdict:
+def derived(record: Record) -> Verdict:
+    """The verdict that the measurements give, which must be the one in the receipt."""
     try:
         verdict, receipt = judge(record), json.loads(record.content(RECEIPT))
         # A timestamp of the receipt covers the measurements only through the journal's head.
@@ -107,7 +108,7 @@ def _derived(record: Record) -> Verdict:
     return verdict
 
 
-def _agree(derived: dict[str, Any], recorded: dict[str, Any]) -> bool:
+def _agree(again: dict[str, Any], recorded: dict[str, Any]) -> bool:
     """Findings must agree. Wording may differ between releases, and last digits between machines."""
 
     def close(ours: float | None, theirs: float | None) -> bool:
@@ -116,11 +117,11 @@ def _agree(derived: dict[str, Any], recorded: dict[str, Any]) -> bool:
         )
 
     return (
-        all(derived[key] == recorded[key] for key in ("outcome", "failed", "preregistered"))
-        and len(derived["criteria"]) == len(recorded["criteria"])
+        all(again[key] == recorded[key] for key in ("outcome", "failed", "preregistered"))
+        and len(again["criteria"]) == len(recorded["criteria"])
         and all(
             (ours["id"], ours["result"]) == (theirs["id"], theirs["result"])
             and all(close(ours[key], theirs[key]) for key in ("value", "threshold", "lower", "upper"))
-            for ours, theirs in zip(derived["criteria"], recorded["criteria"], strict=True)
+            for ours, theirs in zip(again["criteria"], recorded["criteria"], strict=True)
         )
     )
