@@ -57,9 +57,8 @@ def llama_8b(device: str) -> LanguageModel:
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     letters = str.maketrans("0123456789", "abcdefghij")
-    words = Tokenizer(
-        models.WordLevel({f"Ġ{index:06}".translate(letters): index for index in range(config.vocab_size)})
-    )
+    vocabulary = {f"Ġ{index:06}".translate(letters): index for index in range(config.vocab_size)}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="Ġaaaaaa"))
     words.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return LanguageModel(model, transformers.PreTrainedTokenizerFast(tokenizer_object=words))
 

@@ -7,8 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 # Each of these is one token after a space. Any other text falls back to pieces and bytes.
-WORDS = """the a an of is was and to in on at he she it they we I my saw said likes has went opened near very old new big
-small red blue good bad dog cat horse bird fish cow car table chair door book house road tree river city food water
+WORDS = """the a an of is was and to in on at he she it they we I my saw said likes has went opened near very old new
+big small red blue good bad dog cat horse bird fish cow car table chair door book house road tree river city food water
 capital France Paris animal favourite day work read sit down long yes no one two three The A My She He It""".split()  # noqa: SIM905
 START, END = "<s>", "</s>"
 CHAT = (

@@ -55,8 +55,9 @@ def in_batches(costs: Sequence[int], limit: int, work: Callable[[slice], T]) -> 
             start, left = stop, left - cost
             continue
         # Outside the handler, whose traceback would keep the failed batch's tensors alive.
-        gc.collect()
-        torch.cuda.empty_cache()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
         limit = max(1, cost // 2)
 
 

@@ -13,6 +13,8 @@ from defeater.backends.language.sampler import Sampler, stream
 from defeater.errors import InputError
 from defeater.study.language import Contrast, Function, Sampling, TextClassifier, WordList
 
+_FOR_READING = Sampling(tokens=16, top_k=40)  # text that nothing scores
+
 
 def sampling_of(readout: Readout) -> Sampling | None:
     """How the readout samples text, if it does."""
@@ -26,7 +28,7 @@ def sampling_of(readout: Readout) -> Sampling | None:
             'Choose "contrast", "words", "classifier" or "function".',
             field="metric.kind",
         )
-    return Sampling() if isinstance(readout, Exhibit) else None
+    return _FOR_READING if isinstance(readout, Exhibit) else None
 
 
 @dataclass(frozen=True)

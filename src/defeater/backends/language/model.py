@@ -1,6 +1,7 @@
 """A language model that can be steered, read and sampled from Python."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -125,9 +126,12 @@ class LanguageModel(Engine):
         return torch.from_numpy(np.hstack([np.tile(np.array(self.start, int), (rows, 1)), replies.tokens[0, 0]]))
 
 
+_adapter = cache(TypeAdapter)
+
+
 def _valid(kind: Any, value: Any, name: str) -> Any:
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         field = str(first["loc"][0]) if first["loc"] and kind is not Positions else name

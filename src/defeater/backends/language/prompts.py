@@ -1,5 +1,6 @@
 """Text into tokens, and positions into indices of those tokens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -14,6 +15,7 @@ from defeater.study.positions import Positions, Region, Span
 
 # Some chat templates write today's date, which would make a frozen study drift.
 _TODAY = date(2024, 7, 26)
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARK = "\ue000"
 
 
@@ -183,7 +185,7 @@ class Prompter:
                 [*turns, {"role": "user", "content": prompt}],
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=_TODAY.strftime,
+                chat_template=_NOW.sub(lambda call: repr(_TODAY.strftime(call[2])), self.tokenizer.get_chat_template()),
             )
         except TemplateError as error:
             raise InputError(

@@ -1,6 +1,6 @@
 """From one forward pass to every readout that needs no sampling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -82,13 +82,9 @@ class Reader:
         normalised = [end + questions.normalised for end, questions in ends]
         self.whole = row[np.unique(np.concatenate([*normalised, *self.damaged.values()]))]
 
-        self.unsteered: list[Tensor] = []
-        if reading.compares:
-            states = prepared.run([UNSTEERED]).states
-            assert states is not None
-            normaliser = self._normalise(states)[0]
-            self.unsteered = [(tile - normaliser[..., None].float()).exp_() for tile in self._tiles(states)]
-            self.baseline = torch.sub(*self._normalise(states))
+        # A divergence needs the unsteered distribution, which the first call of `read` therefore leaves behind.
+        self._unsteered: list[Tensor] = []
+        self.at_rest = self.read(prepared.run([UNSTEERED])) if reading.compares else None
 
     def read(self, outputs: Outputs) -> list[Tensor]:
         """One tensor on the CPU for each readout, starting `[arm, item]`."""
@@ -111,10 +107,8 @@ class Reader:
         normaliser = states.new_zeros((arms, len(forest.reads)), dtype=torch.float64)
         divergence = torch.zeros_like(normaliser)
         if len(self.whole):
-            own, expected = self._normalise(states)
-            normaliser[:, self.whole] = own.to(states.device)
-            if reading.compares:
-                divergence[:, self.whole] = (own - expected - self.baseline).clamp(min=0).to(states.device)
+            whole = states if len(self.whole) == states.shape[1] else states[:, self.whole]
+            normaliser[:, self.whole], divergence[:, self.whole] = self._over_vocabulary(whole).to(states.device)
 
         def log_probabilities(rows: np.ndarray, tokens: np.ndarray) -> Tensor:
             if not len(rows):
@@ -135,18 +129,26 @@ class Reader:
         sums = summed(log_probabilities(self.rows, self.tokens), self.weights, self.cells, items * count)
         return sums.view(arms, items, count).split([*reading.widths, reading.extra], -1), levels
 
-    def _tiles(self, states: Tensor) -> Iterator[Tensor]:
-        return self.head.tiles(states if len(self.whole) == states.shape[1] else states[:, self.whole])
-
-    def _normalise(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The log of the softmax's denominator, and the mean logit under the unsteered distribution."""
-        parts, expected = [], torch.zeros((), dtype=torch.float64)
-        for index, tile in enumerate(self._tiles(states)):
+    def _over_vocabulary(self, states: Tensor) -> Tensor:
+        """The log of the softmax's denominator, and the divergence from the unsteered arm, stacked."""
+        first = self.reading.compares and not self._unsteered
+        tiles = list(self.head.tiles(states)) if first else self.head.tiles(states)
+        parts, expected = [], []
+        for index, tile in enumerate(tiles):
             # The same as `logsumexp`, but fused, and in float32 without a float32 copy of the logits.
             parts.append(tile.amax(-1) - tile.log_softmax(-1, dtype=torch.float32).amax(-1))
-            if self.unsteered:
-                expected = expected + (tile * self.unsteered[index]).sum(-1).double()
-        return torch.stack(parts).double().logsumexp(0), expected
+            if self._unsteered:
+                expected.append((tile * self._unsteered[index]).sum(-1))
+        normaliser = torch.stack(parts).double().logsumexp(0)
+        if not self.reading.compares:
+            return torch.stack([normaliser, torch.zeros_like(normaliser)])
+        if first:
+            self._unsteered = [(tile - normaliser[..., None].float()).exp_() for tile in tiles]
+            expected = [(tile * chances).sum(-1) for tile, chances in zip(tiles, self._unsteered, strict=True)]
+        cross_entropy = normaliser - torch.stack(expected).double().sum(0)
+        if first:
+            self._entropy = cross_entropy
+        return torch.stack([normaliser, (cross_entropy - self._entropy).clamp(min=0)])
 
 
 def _finite(values: Tensor) -> Tensor:

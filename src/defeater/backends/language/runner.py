@@ -49,7 +49,9 @@ class Runner:
             reader = Reader(reading, forest, self.path.head, prepared)
 
             def some(chosen: list[int]) -> None:
-                parts = [result.numpy() for result in reader.read(prepared.run([arms[index] for index in chosen]))]
+                batch = [arms[index] for index in chosen]
+                known = None if batch[0].edits else reader.at_rest
+                parts = [result.numpy() for result in known or reader.read(prepared.run(batch))]
                 if not results:
                     results.extend(np.empty((len(arms), len(trees), *part.shape[2:]), part.dtype) for part in parts)
                 for result, part in zip(results, parts, strict=True):

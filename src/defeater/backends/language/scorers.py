@@ -91,22 +91,30 @@ class Classifier:
 
     def __call__(self, prompts: list[str], texts: list[str]) -> np.ndarray:
         distinct = {text: index for index, text in enumerate(dict.fromkeys(texts))}
-        encoded = self.tokenizer(
-            list(distinct), truncation=True, max_length=self.window, return_overflowing_tokens=True
-        )
-        windows = [ids or [self.tokenizer.eos_token_id] for ids in encoded["input_ids"]]
+        encoded = self.tokenizer(list(distinct), return_special_tokens_mask=True, verbose=False)
+        by_text = list(map(self._windows, encoded["input_ids"], encoded["special_tokens_mask"]))
+        windows = [window for own in by_text for window in own]
         scores = np.empty(len(windows))
         # Windows of one length run together, so that no padding can reach a score.
         lengths = np.array([len(window) for window in windows])
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length)
             scores[rows] = self._read(torch.tensor([windows[row] for row in rows]))
-        owners = encoded["overflow_to_sample_mapping"]
+        owners = np.repeat(np.arange(len(by_text)), [len(own) for own in by_text])
         return (np.bincount(owners, scores) / np.bincount(owners))[[distinct[text] for text in texts]]
+
+    def _windows(self, ids: list[int], added: list[int]) -> list[list[int]]:
+        """Each between the special tokens that the whole text had."""
+        if len(ids) <= self.window:
+            return [ids or [self.tokenizer.eos_token_id]]
+        start, stop = added.index(0), len(ids) - added[::-1].index(0)
+        room = self.window - len(ids) + stop - start
+        return [ids[:start] + ids[at : min(at + room, stop)] + ids[stop:] for at in range(start, stop, room)]
 
     def _read(self, ids: torch.Tensor) -> np.ndarray:
         def work(part: slice) -> np.ndarray:
-            logits = self.model(input_ids=ids[part].to(self.model.device)).logits
+            batch = ids[part].to(self.model.device)
+            logits = self.model(input_ids=batch, attention_mask=torch.ones_like(batch)).logits
             logits = logits.where(logits.isfinite().all(-1, keepdim=True), torch.nan)
             return (logits.softmax(-1) if self.exclusive else logits.sigmoid())[:, self.label].cpu().numpy()
 
