@@ -8,12 +8,11 @@ import planted_study
 import pytest
 import tiny
 import torch
-from planted_study import CONTRAST, SITE, prompts, write_study
-from typer.testing import CliRunner
+from planted_study import CONTRAST, SITE, write_study
+from studies import SPLITS, cli, snapshot
 
 import defeater
 from defeater.backends.language.engine import Engine
-from defeater.cli.app import app
 from defeater.errors import ChangedError, InputError
 from defeater.record.record import Record
 from defeater.workflows.export import export
@@ -23,7 +22,8 @@ TABLE = "latent,label\n0,dog\n1,references to a cat\n2,horse\n0,fish\n" + "".joi
 
 
 def audit(folder, weights, table=TABLE, **tables):
-    tables = {"kind": "audit", "labels": {"source": "labels.csv"}, "controls": {"count": 149}} | tables
+    usual = {"kind": "audit", "feature": None, "labels": {"source": "labels.csv"}, "controls": {"count": 149}}
+    tables = usual | tables | {"metric": {"target": None} | tables.get("metric", {})}
     (write_study(folder, weights, **tables) / "labels.csv").write_text(table)
     return folder
 
@@ -49,8 +49,8 @@ def test_the_planted_labels_survive_and_no_other(finished):
     assert (verdict.outcome, passed) == ("PASS", ["latent-0", "latent-1", "latent-2"])
     assert verdict.details["level"] == pytest.approx(3 * 0.05 / 18)
     assert defeater.verify(folder, recompute=True).verdict == verdict
-    shown = CliRunner().invoke(app, ["run", str(folder)])
-    assert shown.exit_code == 0 and "3 of 18 labels survive" in shown.stdout and "0 of 149" in shown.stdout
+    shown = cli("run", folder)
+    assert shown.code == 0 and "3 of 18 labels survive" in shown.out and "0 of 149" in shown.out
 
 
 def test_exported_effects_equal_plain_hooks(finished, weights):
@@ -64,7 +64,7 @@ def test_exported_effects_equal_plain_hooks(finished, weights):
             output[:, -1] += vector
 
         with torch.no_grad(), model.get_submodule(SITE).register_forward_hook(edit):
-            logp = model(torch.tensor([tokenizer.encode(prompts(1, 60)[7])])).logits[0, -1].log_softmax(-1)
+            logp = model(torch.tensor([tokenizer.encode(SPLITS["test"][7])])).logits[0, -1].log_softmax(-1)
         return float(logp[tokenizer.encode(" cat")[0]] - logp[[tokenizer.encode(word)[0] for word in CONTRAST]].mean())
 
     cat = {row["arm"]: float(row["effect"]) for row in rows if row["claim"] == "latent-1"}
@@ -136,6 +136,12 @@ def test_a_control_that_is_not_finite_is_named(weights, tmp_path, monkeypatch):
     )
 
 
+def test_the_dose_is_the_strongest_within_the_collateral_limit(weights, tmp_path):
+    three = "latent,label\n0,dog\n1,cat\n2,horse\n"
+    assert ran(audit(tmp_path / "a", weights, three, steer={"doses": [0.1, 0.5, 8.0]})).details["dose"] == 0.5
+    assert ran(audit(tmp_path / "b", weights, three, steer={"doses": [8.0]})).outcome == "NOT RUN"
+
+
 def test_too_few_live_latents_is_not_run(weights, tmp_path):
     assert ran(audit(tmp_path, weights, controls={"count": 999})).outcome == "NOT RUN"
     assert not Record(tmp_path).has("test")
@@ -150,18 +156,18 @@ def test_too_few_live_latents_is_not_run(weights, tmp_path):
         ("5,car and table", {}, "line 20: .*both a target and a contrast"),
         (f"5,{'x' * 200}", {}, "labels.csv: line 20"),
         ("", {"labels": {"source": "labels.csv", "latents": [0, 7]}}, "no row labels latent 7"),
-        ("", {"steer": {"doses": [0.1, 0.2]}}, "one dose"),
         ("", {"steer": {"edit": "clamp"}}, "steer.edit"),
         ("", {"rule": {"name": "classic"}}, "rule.name"),
         ("", {"metric": {"kind": "function", "name": "f", "contrast": None}}, "metric.kind"),
-        ("", {"items": {"test": prompts(1, 59)}}, "items.test"),
+        ("", {"items": {"test": SPLITS["test"][:59]}}, "items.test"),
         ("", {"items": {"calibration": [{"prompt": "The cow", "target": " dog"}]}}, "answers of its own"),
     ],
 )
 def test_freeze_names_the_bad_row_and_writes_nothing(weights, tmp_path, row, tables, message):
+    before = snapshot(audit(tmp_path, weights, f"{TABLE}{row}\n", **tables))
     with pytest.raises(InputError, match=message):
-        defeater.freeze(audit(tmp_path, weights, f"{TABLE}{row}\n", **tables))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "study.toml"]
+        defeater.freeze(tmp_path)
+    assert snapshot(tmp_path) == before
 
 
 def test_suggested_labels_are_the_words_that_latents_fire_on_hardest(weights, tmp_path):
@@ -178,7 +184,7 @@ def test_suggested_labels_are_the_words_that_latents_fire_on_hardest(weights, tm
 
 
 def test_the_template_runs_on_another_model(weights, tmp_path):
-    assert CliRunner().invoke(app, ["init", str(tmp_path), "--template", "audit"]).exit_code == 0
+    assert cli("init", tmp_path, "--template", "audit").code == 0
     text = (tmp_path / "study.toml").read_text()
     for old, new in [
         ('"distilbert/distilgpt2"', json.dumps(str(weights / "model"))),
@@ -204,9 +210,9 @@ def test_pictures_are_audited_by_the_same_protocol(tmp_path):
     tables = {
         "model": {"kind": "diffusion", "steps": 1},
         "metric": {"kind": "clip", "source": str(pipelines.save_clip(tmp_path / "clip")), "contrast": "a photo"},
-        "items": {"calibration": prompts(0, 2), "reference": prompts(2, 4)},
+        "items": {"calibration": SPLITS["calibration"][:2], "reference": SPLITS["reference"][:4]},
         "steer": {"seeds": [0]},
-        "rule": {"min_effect": 50.0, "tolerance": 0.01},
+        "rule": {"min_effect": 50.0, "max_collateral": 50.0, "tolerance": 0.01},
     }
     verdict = ran(audit(tmp_path / "study", tmp_path, "latent,label\n0,a smile\n1,a hug\n", controls={}, **tables))
     assert [(row["target"], row["failed"][0], row["controls"]) for row in verdict.details["labels"]] == [

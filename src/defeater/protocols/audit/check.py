@@ -8,9 +8,8 @@ from defeater.errors import InputError, blaming
 from defeater.progress import log
 from defeater.protocols.bench import Bench
 from defeater.protocols.steering import design
-from defeater.protocols.steering.check import check_items, check_latents, check_positive, check_site
+from defeater.protocols.steering.check import check_items, check_latents, check_positive, check_site, check_size
 from defeater.rules.audit import default_controls, fewest_in_reach
-from defeater.rules.steering import obstacles
 from defeater.study.audit import MAX_LABELS, AuditStudy
 from defeater.study.base import HELD_OUT
 from defeater.study.item import Item
@@ -18,16 +17,14 @@ from defeater.study.labels import Label, read_labels
 from defeater.study.model import Metric
 from defeater.study.steering import Steer
 
-_DOSES = {"language": 0.2, "diffusion": 1.0}
-
 Row = tuple[Path | None, str, Label]  # with the file and the place that an error should name
 
 
 def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> AuditStudy:
     study = bench.study
     assert isinstance(study, AuditStudy)
-    steer, suggest = _resolved_steer(study), study.labels.suggest
     _refuse_unshared(study, items)
+    steer, suggest = design.resolved_steer(study.steer, study.model, study.metric), study.labels.suggest
     rows: list[Row] = (
         [(None, "labels.suggest", Label(latent=0, label="house"))] if suggest else _rows(study, bench.base)
     )
@@ -47,30 +44,24 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> AuditStu
 
     labels, rate = suggest.count if suggest else len(rows), study.rule.false_discovery_rate
     count = study.controls.count or default_controls(labels, rate)
+    controls = study.controls.model_copy(update={"count": count})
     if binding:
-        _check_size(study, items, steer, labels, count)
+        check_size(items, steer, controls, study.rule)
+        _check_reach(labels, count, rate)
     resolved = {
         "labels": study.labels.model_copy(update={"site": site, "table": () if suggest else tuple(r[2] for r in rows)}),
         "steer": steer,
-        "controls": study.controls.model_copy(update={"count": count}),
+        "controls": controls,
         "rule": study.rule.resolved(),
     }
     return study.model_copy(update=resolved)
 
 
-def _resolved_steer(study: AuditStudy) -> Steer:
-    steer = study.steer.model_copy(update={"doses": study.steer.doses or (_DOSES[study.model.kind],)})
-    if steer.edit != "add":
-        fix = "Test it in a steering study. Its controls read the feature, so labels cannot share them."
-        raise InputError(f"an audit cannot {steer.edit}", fix, field="steer.edit")
-    if len(steer.doses or ()) > 1:
-        fix = "Give one. To choose it, run `defeater pilot` on a steering study of a typical label."
-        raise InputError("an audit has one dose, so that labels can share controls", fix, field="steer.doses")
-    return design.resolved_steer(steer, study.model, study.metric)
-
-
 def _refuse_unshared(study: AuditStudy, items: dict[str, list[Item]]) -> None:
-    """What would make one label's score or positive control another's."""
+    """What labels cannot share, or what would make one label's score another's."""
+    if study.steer.edit != "add":
+        fix = "Test it in a steering study. Its controls read the feature, so labels cannot share them."
+        raise InputError(f"an audit cannot {study.steer.edit}", fix, field="steer.edit")
     if study.metric.kind == "function":
         raise InputError("a function cannot be aimed at each label", "Use another kind of metric.", field="metric.kind")
     if isinstance(study.controls.positive, str):
@@ -125,12 +116,8 @@ def _checked_metric(
     return metric
 
 
-def _check_size(study: AuditStudy, items: dict[str, list[Item]], steer: Steer, labels: int, controls: int) -> None:
-    harmed = items["reference" if design.on_reference(steer) else HELD_OUT]
-    sizes = len(design.units(items[HELD_OUT])), len(design.units(harmed)), controls, len(steer.seeds or ())
-    for field, cause, fix in obstacles(study.rule, *sizes):
-        raise InputError(cause, fix, field=field)
-    reach = fewest_in_reach(labels, controls, study.rule.false_discovery_rate)
+def _check_reach(labels: int, controls: int, rate: float) -> None:
+    reach = fewest_in_reach(labels, controls, rate)
     if reach > labels:
         raise InputError(f"{controls} controls are too few for any label to pass", "Give more.", field="controls.count")
     if reach > 1:

@@ -21,32 +21,37 @@ from defeater.study.base import HELD_OUT
 from defeater.study.item import Item
 from defeater.study.steering import Steer
 
+Push = tuple[str, np.ndarray, float]  # an arm's name, direction and dose
+
 
 def conduct(session: Session) -> None:
     with suppress(Halt):  # the judge meets the same halt, and reports it
         run = _prepare(session)
-        for number, lot in run.stored.lots():
-            run.calibrate(number, lot)
+        run.calibrate()
         run.test(session.record.seal(run.stored.choices()))
 
 
 def _prepare(session: Session) -> "Run":
     record, stored = session.record, Stored(session.record)
     study, items = stored.study, record.items("calibration")
-    declared, seeds = str(study.labels.site), study.steer.seeds or ()
+    declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), design.surveyed(study.steer)
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
     sae = groundwork.study_sae(session, declared)
-    load = record.step("load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule))
+    load = record.step(
+        "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)
+    )
     site = stored.site()
 
-    def density() -> Step:
-        from defeater.backends.survey import Survey
+    def survey() -> Step:
+        from defeater.backends.survey import Survey, rounding_error
 
-        survey = Survey(session.backend, record.items("reference"), seeds[: groundwork.REFERENCE_SEEDS])
-        return {"density": survey.density(sae, site, load["medians"][site])}
+        reference = Survey(session.backend, record.items("reference"), seeds[: groundwork.REFERENCE_SEEDS], whole)
+        sample, push = reference.sample(site, load["medians"][site]), load["norm"] * planted_rows((sae.d_in,), 0)
+        rounding = [rounding_error(sample, dose * push, session.backend.dtype) for dose in study.steer.doses or ()]
+        return {"density": reference.density(sae, site, load["medians"][site]), "rounding": rounding}
 
-    record.step("density", density)
+    record.step("survey", survey)
     if suggest := study.labels.suggest:
         record.step("labels", lambda: {"labels": suggest_labels(session, sae, site, suggest)})
     return Run(session, stored, site, load["norm"], sae.directions.numpy())
@@ -60,40 +65,53 @@ class Run:
     norm: float
     directions: np.ndarray  # [width, d]
 
-    def calibrate(self, number: int, lot: list[Claim]) -> None:
-        """Only the positive controls have a dose to choose."""
-        positives = self._positives(number, lot)
-        arms = [
-            self._arm(dose_arm(f"positive:{claim.id}", dose), positives[claim.id], dose)
-            for claim in lot
-            for dose in POSITIVE_DOSES
+    def calibrate(self) -> None:
+        items, dosed = self.session.record.items("calibration"), self.stored.dosed()
+        features = [
+            (dose_arm(f"feature:{claim.id}", dose), self.directions[claim.label.latent], dose)
+            for claim in dosed
+            for dose in self.stored.study.steer.doses or ()
         ]
-        self._score(f"calibration-{number}", self.session.record.items("calibration"), [UNSTEERED, *arms], lot)
+        self._score_with_collateral("doses", items, features, [], dosed, half=0)
+        self.stored.dose()
+        for number, lot in self.stored.lots():
+            positives = self._positives(number, lot)
+            pushes = [
+                (dose_arm(f"positive:{c.id}", dose), positives[c.id], dose) for c in lot for dose in POSITIVE_DOSES
+            ]
+            self._score(f"calibration-{number}", items, [UNSTEERED, *self._arms(pushes)], lot)
 
     def test(self, seal: Seal) -> None:
-        study, record = self.stored.study, self.session.record
-        items, steer = record.held_out(seal), study.steer
-        fake = planted_rows(self.directions.shape[1:], study.controls.planted_seed)
-        common = [self._arm("planted", fake), self._arm("zero", fake, 0.0)]
-
-        def pushes(role: str, lot: list[Claim], sign: float, edit: Steer) -> list[Arm]:
-            return [self._arm(f"{role}:{c.id}", self.directions[c.label.latent], sign * self._dose, edit) for c in lot]
-
+        items, dose, positive_doses = (
+            self.session.record.held_out(seal),
+            seal.choices["dose"],
+            seal.choices["positive_doses"],
+        )
+        fake = planted_rows(self.directions.shape[1:], self.stored.study.controls.planted_seed)
         for number, lot in self.stored.lots():
-            positives, doses = self._positives(number, lot), seal.choices["positive_doses"]
-            arms = [UNSTEERED, *pushes("feature", lot, 1, steer), *pushes("reverse", lot, -1, steer), *common]
-            arms += [self._arm(f"positive:{claim.id}", positives[claim.id], doses[claim.id]) for claim in lot]
-            neutral = design.for_reference(steer)
-            damage: dict[str, Readout] = {"damage": design.damage(neutral, lot[0].metric)}
-            self._score(f"test-{number}", items, arms, lot, **({} if design.on_reference(steer) else damage))
-            if design.on_reference(steer):
-                arms = [UNSTEERED, *pushes("feature", lot, 1, neutral)]
-                self.session.measure(f"collateral-{number}", record.items("reference"), arms, damage)
-        Walk(self.stored, items).finish(partial(self._controls, items))
+            positives = self._positives(number, lot)
+            features = [(f"feature:{claim.id}", self.directions[claim.label.latent], dose) for claim in lot]
+            others = [(f"reverse:{claim.id}", self.directions[claim.label.latent], -dose) for claim in lot]
+            others += [(f"positive:{claim.id}", positives[claim.id], positive_doses[claim.id]) for claim in lot]
+            others += [("planted", fake, dose), ("zero", fake, 0.0)]
+            self._score_with_collateral(f"test-{number}", items, features, others, lot, half=1)
 
-    def _controls(self, items: list[Item], name: str, latents: list[int], claims: list[Claim]) -> Measurement:
-        arms = [self._arm(control_arm(latent), self.directions[latent]) for latent in latents]
-        return self._score(name, items, arms, claims)
+        def controls(name: str, latents: list[int], claims: list[Claim]) -> Measurement:
+            pushes = [(control_arm(latent), self.directions[latent], dose) for latent in latents]
+            return self._score(name, items, self._arms(pushes), claims)
+
+        Walk(self.stored, items).finish(controls)
+
+    def _score_with_collateral(
+        self, name: str, items: list[Item], features: list[Push], others: list[Push], claims: list[Claim], half: int
+    ) -> None:
+        steer = self.stored.study.steer
+        neutral, arms = design.for_reference(steer), [UNSTEERED, *self._arms(features + others)]
+        damage: dict[str, Readout] = {"damage": design.damage(neutral, claims[0].metric)}
+        self._score(name, items, arms, claims, **({} if design.on_reference(steer) else damage))
+        if design.on_reference(steer):
+            arms = [UNSTEERED, *self._arms(features, neutral)]
+            self.session.measure(f"{name}-collateral", self.stored.neutral(half), arms, damage)
 
     def _score(
         self, name: str, items: list[Item], arms: list[Arm], claims: list[Claim], **more: Readout
@@ -101,16 +119,13 @@ class Run:
         readouts = {claim.id: Score(claim.metric) for claim in claims} | more
         return self.session.measure(name, items, arms, readouts, self.stored.study.steer.seeds or ())
 
-    @property
-    def _dose(self) -> float:
-        return (self.stored.study.steer.doses or ())[0]
-
-    def _arm(self, name: str, direction: np.ndarray, dose: float | None = None, edit: Steer | None = None) -> Arm:
+    def _arms(self, pushes: list[Push], edit: Steer | None = None) -> list[Arm]:
+        steer = edit or self.stored.study.steer
         # A positive control has no direction where the score does not depend on the site, and is then to fail.
-        if not direction.any():
-            return Arm(name)
-        unit = Unit(self.site, self.norm, direction[None], np.ones(1))
-        return unit.arm(name, edit or self.stored.study.steer, self._dose if dose is None else dose)
+        return [
+            Unit(self.site, self.norm, row[None], np.ones(1)).arm(name, steer, dose) if row.any() else Arm(name)
+            for name, row, dose in pushes
+        ]
 
     def _positives(self, number: int, lot: list[Claim]) -> Step:
         study, record = self.stored.study, self.session.record

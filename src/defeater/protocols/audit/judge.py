@@ -33,7 +33,7 @@ def judge(record: Record) -> Verdict:
         raise ChangedError("its seal is not the one that the protocol gives", RESTORE, record.folder)
 
     walk = Walk(stored, record.held_out(record.sealed()))
-    walk.finish(partial(_recorded, record))
+    walk.finish(partial(recorded, record))
     total, rate, controls = len(stored.claims), study.rule.false_discovery_rate, study.controls.count or 0
     verdicts, level = audit.judge([tally.effects for tally in walk.tallies], study.rule, total, rate)
     judged = {tally.claim.id: (verdict, tally.effects) for tally, verdict in zip(walk.tallies, verdicts, strict=True)}
@@ -50,7 +50,7 @@ def judge(record: Record) -> Verdict:
         notes.append(f"With {controls} controls a label, labels pass only if at least {reach} of the {total} do.")
     details = steering.identify(study.rule) | {
         "site": chosen["site"],
-        "dose": (study.steer.doses or ())[0],
+        "dose": chosen["dose"],
         "false_discovery_rate": rate,
         "level": level,
         "controls": controls,
@@ -78,13 +78,13 @@ def export(record: Record, stream: TextIO) -> None:
 
     def parts() -> Iterator[tuple[Claim, Effects]]:
         yield from ((tally.claim, tally.effects) for tally in walk.tallies)
-        yield from ((claim, Effects(arms)) for claim, arms in walk.steps(partial(_recorded, record)))
+        yield from ((claim, Effects(arms)) for claim, arms in walk.steps(partial(recorded, record)))
 
     rows = ([claim.id, *row] for claim, effects in parts() for row in effect_rows(effects, stored.study.rule))
     write_rows(["claim", *COLUMNS], rows, stream)
 
 
-def _recorded(record: Record, name: str, latents: list[int], claims: list[Claim]) -> Measurement:
+def recorded(record: Record, name: str, latents: list[int], claims: list[Claim]) -> Measurement:
     measured = read_measurement(record, name)
     if measured.arms != list(map(control_arm, latents)) or list(measured.values) != [claim.id for claim in claims]:
         raise ChangedError(f"the controls of {name!r} are not those that the protocol gives", RESTORE, record.folder)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from defeater.protocols.steering.stored import POSITIVE_DOSES
 from defeater.record.measurement import read_measurement
 from defeater.record.record import Record
 from defeater.rules.controls import draw_bank
-from defeater.rules.effects import Effects, MeasuredArm
+from defeater.rules.effects import Cells, Effects, MeasuredArm
 from defeater.rules.verdict import Finding, Outcome, Result
 from defeater.study.audit import AuditStudy
 from defeater.study.item import Item
@@ -22,6 +22,7 @@ from defeater.study.model import Metric
 
 # Every arm of a lot is scored for every label in it, so a lot is small. A larger one reads the prompts less often.
 _LABELS_A_LOT = 16
+_DOSED_LABELS = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Stored:
 
     @cached_property
     def _drawn(self) -> tuple[list[int], list[Claim]]:
-        labels, controls, density = self.labels, self.study.controls, self.record.read("density")["density"]
+        labels, controls, density = self.labels, self.study.controls, self.record.read("survey")["density"]
         assert controls.count
         # Stops the audit where a steering study would stop: for activations that are not finite, or too few live ones.
         choices.matched_controls(density, [int(np.argmin(density))], controls.count, controls.seed)
@@ -89,25 +90,50 @@ class Stored:
         for number, start in enumerate(range(0, len(testable), _LABELS_A_LOT), 1):
             yield number, testable[start : start + _LABELS_A_LOT]
 
+    def dosed(self) -> list[Claim]:
+        """The claims on which the dose is chosen, spread evenly through the table."""
+        return self.claims[:: -(-len(self.claims) // _DOSED_LABELS)]
+
+    def neutral(self, half: int) -> list[Item]:
+        return design.reference_halves(self.record.items("reference"), self.study.rule)[half]
+
+    def dose(self) -> float:
+        """As a steering study chooses it, from those claims' mean effect and the collateral that a quarter exceed."""
+        study, items, claims = self.study, self.record.items("calibration"), self.dosed()
+        doses, elsewhere = study.steer.doses or (), design.on_reference(study.steer)
+        scored = read_measurement(self.record, "doses")
+        harmed = read_measurement(self.record, "doses-collateral") if elsewhere else scored
+        neutral = self.neutral(0) if elsewhere else items
+        effects: dict[float, Cells] = {}
+        collateral: dict[float, Cells] = {}
+        for dose in doses:
+            arms = {claim.id: choices.dose_arm(f"feature:{claim.id}", dose) for claim in claims}
+            rises = [choices.rise(scored, id, arm, items) for id, arm in arms.items()]
+            effects[dose] = replace(rises[0], values=np.mean([cells.values for cells in rises], axis=0))
+            harms = [choices.rise(harmed, "damage", arm, neutral) for arm in arms.values()]
+            collateral[dose] = harms[np.argsort([cells.values.mean() for cells in harms])[-1 - len(harms) // 4]]
+        rounding = dict(zip(doses, self.record.read("survey")["rounding"], strict=True))
+        return choices.sealed_dose(effects, collateral, rounding, study.rule)
+
     def choices(self) -> dict[str, Any]:
         """All that the seal holds."""
-        site, items, positive = self.site(), self.record.items("calibration"), {}
+        site, dose, items, positive = self.site(), self.dose(), self.record.items("calibration"), {}
         for number, lot in self.lots():
             scored = read_measurement(self.record, f"calibration-{number}")
             for claim in lot:
-                arms = {dose: choices.dose_arm(f"positive:{claim.id}", dose) for dose in POSITIVE_DOSES}
-                effects = {dose: choices.rise(scored, claim.id, arm, items) for dose, arm in arms.items()}
+                arms = {size: choices.dose_arm(f"positive:{claim.id}", size) for size in POSITIVE_DOSES}
+                effects = {size: choices.rise(scored, claim.id, arm, items) for size, arm in arms.items()}
                 positive[claim.id] = choices.best_dose(effects, f"positive control of {claim.id}")
         labels = [[label.latent, label.label] for label in self.labels]
-        return {"site": site, "labels": labels, "bank": self.bank, "positive_doses": positive}
+        return {"site": site, "labels": labels, "bank": self.bank, "dose": dose, "positive_doses": positive}
 
     def own_arms(self, items: list[Item]) -> Iterator[tuple[Claim, Effects, np.ndarray]]:
         """Each claim's held-out effects but for its controls, and its unsteered scores."""
         elsewhere = design.on_reference(self.study.steer)
-        neutral = self.record.items("reference") if elsewhere else items
+        neutral = self.neutral(1) if elsewhere else items
         for number, lot in self.lots():
             scored = read_measurement(self.record, f"test-{number}")
-            harmed = read_measurement(self.record, f"collateral-{number}") if elsewhere else scored
+            harmed = read_measurement(self.record, f"test-{number}-collateral") if elsewhere else scored
             for claim in lot:
                 own = {role: f"{role}:{claim.id}" for role in ("feature", "reverse", "positive")}
                 names: dict[Any, str] = own | {"planted": "planted", "zero": "zero"}

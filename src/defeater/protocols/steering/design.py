@@ -28,7 +28,9 @@ def resolved_steer(steer: Steer, model: ModelSpec, metric: Metric) -> Steer:
     samples_text = text and not isinstance(metric, Contrast)
     positions = ("last" if isinstance(metric, Contrast) else "all") if steer.positions is None else steer.positions
     seeds = steer.seeds or (tuple(range(5)) if is_random(metric) else (0,))
-    doses = (1.0,) if steer.edit == "ablate" else (0.05, 0.1, 0.2, 0.4) if text else (0.5, 1.0, 2.0)
+    doses: tuple[float, ...] = (1.0,) if steer.edit == "ablate" else (0.05, 0.1, 0.2, 0.4) if text else (0.5, 1.0, 2.0)
+    if text and steer.edit != "ablate" and positions == "last":
+        doses += (0.8,)  # one token takes a harder push than a whole prompt does
     collateral = steer.collateral or ("kl" if text else "subject" if metric.kind == "clip" else "pixels")
 
     if len(set(seeds)) < len(seeds) or (len(seeds) > 1 and not is_random(metric)):
