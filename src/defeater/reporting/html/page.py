@@ -69,7 +69,7 @@ def _environment(discretion: Discretion) -> Environment:
         """Every value on the page passes through here, and is then escaped."""
         if isinstance(value, Markup) or not isinstance(value, str):
             return "" if value is None else value
-        return literal(discretion.without_paths(value)).plain
+        return literal(discretion.without_paths(value).replace("\n", "↵")).plain
 
     environment = Environment(
         loader=PackageLoader(__package__),

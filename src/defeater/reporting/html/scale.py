@@ -8,24 +8,27 @@ from typing import TypeVar
 Entry = TypeVar("Entry")
 
 _MOST_MARKS = 300
+_MARGIN = 0.06
 _LARGEST = 1e300  # past this, the distance between two values can overflow
 _COMPARISON = re.compile("<|>|within|at least")
 
 
 class Scale:
-    """From round number to round number, over zero and the values. A value that is not known is None."""
+    """Over zero and the values, with a margin, and with ticks at round numbers. A value not known is None."""
 
-    def __init__(self, values: Iterable[float | None], steps: int = 5) -> None:
+    def __init__(self, values: Iterable[float | None], steps: int = 7) -> None:
         known = [0.0, *(value for value in values if value is not None and abs(value) < _LARGEST)]
         low, high = min(known), max(known)
         if high - low < 1 / _LARGEST:
             low, high = 0.0, 1.0
         unit = 10 ** math.floor(math.log10((high - low) / steps))
         step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * steps >= high - low)
-        self.ticks = [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+        margin = (high - low) * _MARGIN
+        self.low, self.high = low - margin * (low < 0), high + margin
+        self.ticks = [step * n for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
     def share(self, value: float) -> float:
-        return min(1.0, max(0.0, (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])))
+        return min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))
 
     def x(self, value: float) -> str:
         return f"{self.share(value):.2%}"
@@ -41,8 +44,8 @@ class Scale:
         """The stretch that satisfies a finding, read from the first comparison in what it needs."""
         if not (comparison := _COMPARISON.search(needs)):
             return None
-        sides = {"<": (self.ticks[0], threshold), "within": (-threshold, threshold)}
-        return sides.get(comparison[0], (threshold, self.ticks[-1]))
+        sides = {"<": (self.low, threshold), "within": (-threshold, threshold)}
+        return sides.get(comparison[0], (threshold, self.high))
 
 
 def extent(estimates: Iterable[Mapping[str, float | None]]) -> list[float | None]:

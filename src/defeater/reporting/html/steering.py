@@ -1,6 +1,5 @@
 """What a steering study's record shows beyond its verdict, as far as the run got."""
 
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,10 @@ from defeater.protocols.steering import design
 from defeater.protocols.steering.stored import Stored
 from defeater.record.measurement import Measurement, is_measured, read_measurement
 from defeater.record.record import Record
+from defeater.reporting.html.arms import compared, estimate
 from defeater.reporting.html.pictures import embedded
 from defeater.reporting.html.scale import thinned
-from defeater.rules.bounds import mean_bound
-from defeater.rules.effects import Cells, Effects
+from defeater.rules.effects import Cells
 from defeater.rules.steering import admissible
 from defeater.rules.verdict import Verdict
 from defeater.study.item import Item
@@ -24,52 +23,39 @@ _EXTREMES = 3  # items listed from each end
 @np.errstate(over="ignore", invalid="ignore")
 def view(record: Record, verdict: Verdict) -> dict[str, Any]:
     stored = Stored(record)
-    shown: dict[str, Any] = {name: record.read(name) for name in ("load", "saes") if record.has(name)}
+    strict = stored.study.rule.name == "strict"
+    shown: dict[str, Any] = {"load": record.read("load")}
     if record.has("unit"):
         unit = record.read("unit")
         shown["unit"] = {key: unit.get(key) for key in ("latents", "candidates", "searched")}
     if is_measured(record, "calibration-collateral" if design.on_reference(stored.study.steer) else "calibration"):
-        shown["doses"] = _doses(stored)
+        shown["doses"] = _doses(stored, strict)
     if record.has("seal"):
         blocks, items = stored.blocks(), record.held_out(record.sealed())
         shown["examples"] = _examples(stored, blocks, items)
-        if means := verdict.details.get("arm_effects"):  # absent if a value is not finite
+        if "arm_effects" in verdict.details:  # absent if a value is not finite
             effects = stored.effects(blocks)
-            shown |= _arms(stored, effects, means) | _by_item(effects.feature.effect, items)
+            shown |= {"arms": compared(effects, strict)} | _by_item(effects.feature.effect, items)
     return shown
 
 
-def _estimate(stored: Stored, cells: Cells) -> dict[str, float]:
-    """As the study's rule sees it: the classic one has plain means and no bounds."""
-    return asdict(mean_bound(cells)) if stored.study.rule.name == "strict" else {"mean": float(cells.values.mean())}
-
-
-def _doses(stored: Stored) -> list[dict[str, Any]]:
+def _doses(stored: Stored, strict: bool) -> list[dict[str, Any]]:
     effects, collateral = stored.dose_curve()
     return [
         {
             "dose": dose,
-            "effect": _estimate(stored, effects[dose]),
-            "collateral": _estimate(stored, collateral[dose]),
+            "effect": estimate(effects[dose], strict),
+            "collateral": estimate(collateral[dose], strict),
             "usable": admissible(collateral[dose], stored.study.rule),
         }
         for dose in effects
     ]
 
 
-def _arms(stored: Stored, effects: Effects, means: dict[str, float]) -> dict[str, Any]:
-    ranked = sorted(effects.controls, key=lambda arm: means[arm.name])
-    return {
-        "arms": {arm.role: _estimate(stored, arm.effect) for arm in effects.arms if arm.role != "control"},
-        "controls": thinned([{"name": arm.name, "mean": means[arm.name]} for arm in ranked]),
-        "controls_measured": len(ranked),
-    }
-
-
 def _by_item(effect: Cells, items: list[Item]) -> dict[str, Any]:
     means = effect.values.mean(axis=1)
     ranked = [
-        {"rank": rank, "id": items[n].id, "prompt": items[n].prompt, "mean": means[n]}
+        {"rank": rank, "prompt": items[n].prompt, "mean": means[n]}
         for rank, n in enumerate(np.argsort(-means, kind="stable").tolist(), 1)
     ]
     extremes = [row for row in ranked if not _EXTREMES < row["rank"] <= len(ranked) - _EXTREMES]
