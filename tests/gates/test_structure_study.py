@@ -33,9 +33,14 @@ def save_weights(folder, linked):
             trait, noise = [-1.2, 1.2][n // 4 % 2], [-1.0, 1.0][n // 8 % 2]
             row = embedding[tokenizer.encode(f" {word}")[0]]
             row[A], row[B] = a + trait, b + noise + (0 if linked else 0.4 * (a + trait))
-        if linked:
+        if linked is True:
             mlp = model.transformer.h[1].mlp
             mlp.c_fc.weight[A, :2], mlp.c_proj.weight[:2, B] = torch.tensor([100.0, -100.0]), torch.tensor([0.4, -0.4])
+        if linked == "by attention":  # which is even, so each position gets the mean of A over those up to it
+            attention = model.transformer.h[1].attn
+            attention.c_attn.weight[A, 64], attention.c_proj.weight[0, B] = 100.0, 1.2
+            embedding[[tokenizer.encode(f" {word}")[0] for word in WORDS[16:]], A] = 0
+            embedding[[tokenizer.encode(f" {word}")[0] for word in WORDS[:16]], B] *= 5
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     studies.save_sae(folder / "sae", torch.cat([torch.eye(32), -torch.eye(32)]), scale=1.0)
@@ -44,7 +49,9 @@ def save_weights(folder, linked):
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    return {linked: save_weights(tmp_path_factory.mktemp("weights"), linked) for linked in (True, False)}
+    return {
+        linked: save_weights(tmp_path_factory.mktemp("weights"), linked) for linked in (True, False, "by attention")
+    }
 
 
 def write(folder, weights, sites=(0, 1), kind="co-occurrence", test_words=WORDS, column="b"):
@@ -94,6 +101,20 @@ def test_a_common_cause_that_nobody_declared_predicts_as_well_and_fails(tmp_path
     verdict = defeater.run(tmp_path)
 
     assert (results(verdict)["prediction"], verdict.failed) == ("met", ["intervention"])
+
+
+def test_a_planted_transition_passes(tmp_path, weights):
+    study = write(tmp_path, weights["by attention"], kind="transition") / "study.toml"
+    study.write_text(study.read_text().replace('column = "a",', 'column = "a", position = [1],'))
+    for split, ends in ("discovery", WORDS[16:32]), ("test", WORDS[32:]):
+        rows = [f"The {x} {y},{VARIABLES[x][0]},{VARIABLES[y][1]}" for x, y in itertools.product(WORDS[:16], ends)]
+        (tmp_path / f"{split}.csv").write_text("\n".join(["prompt,a,b", *rows]))
+    defeater.freeze(tmp_path)
+    verdict = defeater.run(tmp_path)
+
+    assert verdict.outcome == "PASS", verdict.reason
+    # The second profile sits at its threshold on half of the words, and only there can the first tip it.
+    assert verdict.details["relations"][0]["switched"]["mean"] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(

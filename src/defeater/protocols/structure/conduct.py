@@ -53,7 +53,7 @@ def _saes(session: Session, study: StructureStudy) -> "list[Dictionary]":
     fields = [study.sae_field(n) for n in range(len(study.profiles))]
     wanted = list(zip(fields, (profile.site for profile in study.profiles), strict=True))
     task_items = session.record.items("discovery") + session.record.items("training")
-    saes = {}
+    saes: dict[tuple[str, str], Dictionary] = {}
     for number, (field, spec) in enumerate(study.saes().items()):
         if sites := list(dict.fromkeys(site for user, site in wanted if user == field)):
             family = (

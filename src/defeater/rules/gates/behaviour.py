@@ -12,8 +12,8 @@ def accuracy(behaviour: Behaviour | None, thresholds: Thresholds) -> Check:
     bounds: dict[str, Bound] = {}
     if behaviour:
         for rival, opposed in behaviour.opposed.items():
-            for relation, among in (("agrees", ~opposed), ("is opposed", opposed)):
-                bounds[f"accuracy where {rival} {relation}"] = share(behaviour.margin > 0, among, behaviour.groups)
+            for relation, among in (("agreeing with", ~opposed), ("opposed to", opposed)):
+                bounds[f"accuracy on items {relation} {rival}"] = share(behaviour.margin > 0, among, behaviour.groups)
     return compare("behaviour", "the model does the task", "never targeted", ">=", thresholds.accuracy, bounds)
 
 

@@ -19,7 +19,7 @@ def discrimination(evidence: Discrimination | None, thresholds: Thresholds, seed
     for rival in evidence.rivals if evidence and evidence.indicators else ():
         assert evidence
         correlations, margin, failure = _in_activation(evidence, rival, thresholds, seed)
-        named = {f"correlation with {name} where {rival.name} is opposed": b for name, b in correlations.items()}
+        named = {f"correlation with {name} on items opposed to {rival.name}": b for name, b in correlations.items()}
         opposed |= named
         margins[f"margin over {rival.name}"] = margin
         failures |= dict.fromkeys([*named, f"margin over {rival.name}"], failure)

@@ -57,7 +57,7 @@ def judge(evidence: Evidence, inapplicable: Collection[str] = ()) -> Verdict:
         **{key: value for gate in gates for key, value in gate.details.items()},
     }
     criteria = [behaviour.finding(), *(f for g in gates for f in (_gate_finding(g), *(c.finding() for c in g.checks)))]
-    failed = [gate.id for gate in gates if gate.result is Result.REFUTED]
+    failed = [f.id for f in criteria if f.result is Result.REFUTED and "." not in f.id]
     reason = f"Bounded mapping permitted. {sentence}" if passed else _withheld(trial, name)
     return Verdict(outcome, reason, failed, criteria, _notes(evidence, trial, len(trials)), details)
 
