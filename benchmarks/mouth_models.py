@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
+import tiny_pipelines as build
 import torch
-
-from tests import tiny_pipelines as build
 
 UNET = {
     "sample_size": 64,
@@ -16,20 +15,16 @@ UNET = {
 VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "sample_size": 1024}
 
 
+def save_full_weights(folder: Path, device: str) -> None:
+    """2,567 M parameters in the UNet, 84 M in the VAE, 123 M and 695 M in the text encoders, 986 M in the scorer."""
+    with torch.device(device):
+        first = _tower(768, 12, 12, hidden_act="quick_gelu", vocab_size=49408)
+        second = _tower(1280, 32, 20, vocab_size=49408)
+        build.save_half(build.sdxl(UNET, VAE, first, second, gain=1), folder / "model")
+        text, vision = _tower(1024, 24, 16, vocab_size=49408), _tower(1280, 32, 16, image_size=224, patch_size=14)
+        build.save_clip(folder / "scorer", text, vision, projection=1024)
+
+
 def _tower(width: int, layers: int, heads: int, **settings) -> dict:
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
     return shape | {"num_attention_heads": heads, "hidden_act": "gelu"} | settings
-
-
-def save(folder: Path, device: str, full_size: bool) -> None:
-    """Writes `model` and `scorer`. The small ones keep the site's 16 x 16 grid, in pictures of 128 x 128."""
-    if not full_size:
-        build.save_half(build.sdxl(build.UNET | {"sample_size": 64}), folder / "model")
-        build.save_clip(folder / "scorer")
-        return
-    words = {"vocab_size": 49408}
-    with torch.device(device):
-        first, second = _tower(768, 12, 12, hidden_act="quick_gelu", **words), _tower(1280, 32, 20, **words)
-        build.save_half(build.sdxl(UNET, VAE, first, second, gain=1), folder / "model")
-        vision = _tower(1280, 32, 16, image_size=224, patch_size=14)
-        build.save_clip(folder / "scorer", _tower(1024, 24, 16, **words), vision, projection=1024)

@@ -69,6 +69,8 @@ def sdxl(unet=UNET, vae=VAE, text=TEXT, text_2=TEXT, gain=2):
         "addition_time_embed_dim": time_width,
         "projection_class_embeddings_input_dim": 6 * time_width + pooled,
     }
+    with torch.device("cpu"):
+        scheduler = diffusers.EulerAncestralDiscreteScheduler(**SCHEDULE, timestep_spacing="trailing")
     with _seeded():
         return diffusers.StableDiffusionXLPipeline(
             unet=_conditional_unet(wiring | unet, gain),
@@ -79,7 +81,7 @@ def sdxl(unet=UNET, vae=VAE, text=TEXT, text_2=TEXT, gain=2):
             ).eval(),
             tokenizer=tokenizer(),
             tokenizer_2=tokenizer(pad_token="!"),
-            scheduler=diffusers.EulerAncestralDiscreteScheduler(**SCHEDULE, timestep_spacing="trailing"),
+            scheduler=scheduler,
             add_watermarker=False,
         )
 

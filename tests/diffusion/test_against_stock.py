@@ -95,9 +95,9 @@ def test_a_distilled_model_takes_its_guidance_as_an_input(opened):
     pipeline = tiny.stable_diffusion(time_cond_proj_dim=6)
     pipeline.scheduler = diffusers.LCMScheduler.from_config(pipeline.scheduler.config)
     backend = opened("handed over", steps=2, guidance=8.0, pipeline=pipeline)
-    vector, (pictures,) = steer(backend, "up_blocks.0", (1,), [Exhibit(CLIP)])
+    vector, (pictures,) = steer(backend, "up_blocks.0", (0,), [Exhibit(CLIP)])
 
-    images = one_by_one(pipeline, "up_blocks.0", vector, (1,), own_seed, num_inference_steps=2, guidance_scale=8.0)
+    images = one_by_one(pipeline, "up_blocks.0", vector, (0,), own_seed, num_inference_steps=2, guidance_scale=8.0)
 
     assert_same_pictures(pictures, list(images))
 

@@ -39,7 +39,7 @@ def fold_upsampling(weight: Tensor) -> Tensor:
 
 
 class FusedDecoder:
-    """`AutoencoderKL.decode`, with biases, residual sums, group norms and SiLUs merged into two passes a convolution."""
+    """`AutoencoderKL.decode`, with biases, residual sums, norms and SiLUs merged into two passes a convolution."""
 
     def __init__(self, vae: Any) -> None:
         self._vae = vae.to(memory_format=torch.channels_last)

@@ -2,8 +2,6 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import transformers
 
 from defeater.backends.diffusion.layout import NETWORKS, PARTS, is_flat, weights
 from defeater.backends.hooks import twin
+from defeater.backends.weights import load_network, loading
 from defeater.errors import InputError, nearest
 from defeater.record.hub import listing
 from defeater.study.diffusion import DiffusionSpec
@@ -78,27 +77,12 @@ def adopt_pipeline(spec: DiffusionSpec, given: Any) -> Any:
     return _assemble(spec, kind, parts, given.config)
 
 
-def load_network(network: Any, folder: Path, dtype: str, device: torch.device, **options: Any) -> Any:
-    """Both libraries fill missing tensors with random ones and only warn."""
-    keyword = "torch_dtype" if network.__module__.startswith("diffusers") else "dtype"
-    options |= {keyword: getattr(torch, dtype), "device_map": {"": device}}
-    model, report = network.from_pretrained(folder, local_files_only=True, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{len(missing)} tensors are missing from the weights, {missing[0]} among them")
-    return model.eval().requires_grad_(False)
-
-
-@contextmanager
-def loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # a damaged file fails in whatever way its reader does
-        raise InputError(
-            f"{source!r} could not be loaded ({type(error).__name__}: {error})",
-            "Check that its files are whole, and that the device has the memory for them.",
-        ) from error
+def load_tokenizer(folder: Path) -> Any:
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, local_files_only=True)
+    # Without its files, Transformers builds one that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError("its tokenizer has no vocabulary", "Restore tokenizer.json, or vocab.json and merges.txt.")
+    return tokenizer
 
 
 def _load_part(spec: DiffusionSpec, part: str, name: str, folder: Path, device: torch.device) -> Any:
@@ -106,8 +90,10 @@ def _load_part(spec: DiffusionSpec, part: str, name: str, folder: Path, device: 
     # Only its settings are kept when the study names another scheduler.
     name = spec.scheduler or name if part == "scheduler" else name
     loader = getattr(library, _supported(name, _CLASSES[part], part))
-    if part not in NETWORKS:
+    if part == "scheduler":
         return loader.from_pretrained(folder, local_files_only=True)
+    if part not in NETWORKS:
+        return load_tokenizer(folder)
     names = listing(folder)
     variant = spec.variant if weights(names, spec.variant) else None
     safe = any("safetensors" in name for name in weights(names, variant))

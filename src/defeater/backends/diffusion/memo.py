@@ -31,6 +31,12 @@ class Memo:
         self._room += sum(size for _, size in self._kept.values())
         self._kept.clear()
 
+    def give_up(self) -> bool:
+        """Keep nothing from now on. False if that was so already."""
+        self.clear()
+        had_room, self._room = self._room > 0, 0
+        return had_room
+
     def _recall(self, key: Hashable) -> Any:
         self._kept.move_to_end(key)
         return self._kept[key][0]
@@ -43,6 +49,6 @@ class Memo:
             self._room += self._kept.popitem(last=False)[1][1]
 
 
-def rows(batch: Tensor) -> list[Tensor]:
+def split_rows(batch: Tensor) -> list[Tensor]:
     """Copies, because a view would keep its whole batch alive."""
     return [row.clone() for row in batch]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from math import prod
 from typing import Any, cast
 
@@ -16,11 +17,10 @@ from defeater.backends.arms import for_items
 from defeater.backends.batching import TooLargeError, free_bytes, in_batches
 from defeater.backends.devices import choose_device, tensor_float32
 from defeater.backends.diffusion.loading import adopt_pipeline, load_pipeline
-from defeater.backends.diffusion.memo import Memo, rows
-from defeater.backends.diffusion.preprocessing import eight_bit
+from defeater.backends.diffusion.memo import Memo
+from defeater.backends.diffusion.readings import Readings
 from defeater.backends.diffusion.renderer import Renderer, Row
 from defeater.backends.diffusion.sampler import Cell, Sampler
-from defeater.backends.diffusion.scorers import Clip, Scorer, load_scorer, refuse_overlong
 from defeater.backends.diffusion.sites import Place, Sites
 from defeater.backends.interface import (
     UNSTEERED,
@@ -35,8 +35,8 @@ from defeater.backends.interface import (
     Score,
     Trace,
 )
-from defeater.errors import InputError, blaming
-from defeater.study.diffusion import ClipContrast, DiffusionSpec, ImageMetric
+from defeater.errors import blaming
+from defeater.study.diffusion import DiffusionSpec
 from defeater.study.item import Item
 from defeater.study.model import Metric
 from defeater.study.positions import Positions
@@ -53,31 +53,33 @@ class DiffusionModel:
     has_outliers = False
 
     def __init__(self, spec: DiffusionSpec, resources: Resources) -> None:
-        self.spec, self.dtype, self._resources = spec, str(spec.dtype), resources
+        self.spec, self.dtype = spec, str(spec.dtype)
         if resources.model is not None:
             pipeline = adopt_pipeline(spec, resources.model)
         else:
             with blaming(field="model"):
                 pipeline = load_pipeline(spec, resources.folders[spec.source], choose_device(resources.device))
         self.device = pipeline.unet.device
+        self._on_cuda = self.device.type == "cuda"
         self._memo = Memo(min(_MOST_MEMO_BYTES, free_bytes(self.device) // 4))
         self._sampler = Sampler(spec, pipeline, self._memo)
         self._sites = Sites(self._sampler)
         self._renderer = Renderer(self._sampler, self._sites, self._memo)
-        self._scorers: dict[tuple[str, str, str], Scorer] = {}
+        self._readings = Readings(self._sampler, resources.folders)
         self._fast = True
         if resources.expected_cells * prod(self._sampler.size) >= _PIXELS_THAT_REPAY_COMPILING:
             with self._arithmetic():
                 self._renderer.fuse()
 
     def conditions(self) -> dict[str, Any]:
-        sampler, on_cuda = self._sampler, self.device.type == "cuda"
+        sampler = self._sampler
         return {
-            "device": torch.cuda.get_device_name(self.device) if on_cuda else self.device.type,
+            "device": self.device.type,
+            "gpu": torch.cuda.get_device_name(self.device) if self._on_cuda else None,
             **{library.__name__: str(library.__version__) for library in (torch, diffusers, transformers, PIL)},
             "dtype": self.dtype,
             "decoder_dtype": sampler.decoder_dtype,
-            "tf32": self.spec.tf32 if on_cuda else "off",
+            "tf32": self.spec.tf32 if self._on_cuda else "off",
             "attention": "sdpa",
             "fused_kernels": self._renderer.is_fused,
             "scheduler": type(sampler.pipeline.scheduler).__name__,
@@ -93,10 +95,9 @@ class DiffusionModel:
 
     def check(self, items: Sequence[Item], positions: Positions, readouts: Sequence[Readout], site: str) -> list[str]:
         self._sites.place(site, positions)
-        self._check_readouts(readouts)
-        self._check_prompts(items, readouts)
+        self._readings.check(items, readouts)
         warnings = []
-        if self.spec.generator == "cuda" and self.device.type != "cuda":
+        if self.spec.generator == "cuda" and not self._on_cuda:
             warnings.append("The study draws its noise on CUDA, so it will run only on a machine with a CUDA device.")
         if any(item.target or item.contrast for item in items):
             warnings.append("The items' own `target` and `contrast` columns are not used in scoring pictures.")
@@ -132,7 +133,7 @@ class DiffusionModel:
     def trace(
         self, items: Sequence[Item], sites: Sequence[str], positions: Positions, seeds: Sequence[int] = (0,)
     ) -> Iterator[Trace]:
-        self._check_prompts(items, ())
+        self._readings.check(items, ())
         places, pictures = [self._sites.place(site, positions) for site in sites], _unsteered(items, seeds)
         labels = places[0].labels()
 
@@ -150,7 +151,7 @@ class DiffusionModel:
     def gradient(
         self, items: Sequence[Item], site: str, positions: Positions, metric: Metric, seeds: Sequence[int] = (0,)
     ) -> np.ndarray | None:
-        scorer, pictures = self._scorer(metric), _unsteered(items, seeds)
+        scorer, pictures = self._readings.scorer(metric), _unsteered(items, seeds)
         if not scorer.prepare.is_differentiable:
             return None
 
@@ -167,18 +168,16 @@ class DiffusionModel:
         except TooLargeError:
             return None
         mean = total.sum(0).cpu().numpy() / len(pictures)
-        return mean if np.isfinite(mean).all() and mean.any() else None
+        return mean if np.isfinite(mean).all() else None
 
     def _measure(
         self, items: Sequence[Item], arms: Sequence[Arm], readouts: Sequence[Readout], seeds: Sequence[int], fast: bool
     ) -> list[np.ndarray]:
-        self._check_readouts(readouts)
-        self._check_prompts(items, readouts)
-        reads = {r: self._sites.place(r.site, r.positions) for r in readouts if isinstance(r, Activations)}
+        self._readings.check(items, readouts)
         places = [self._sites.place(edit.site, edit.positions) for arm in arms for edit in arm.edits]
-        places += reads.values()
+        places += self._places_read(readouts)
         pictures, limit = _unsteered(items, seeds), self._renderer.batch_size()
-        results = [self._blank(readout, reads, len(arms), len(pictures)) for readout in readouts]
+        results = [self._blank(readout, len(arms), len(pictures)) for readout in readouts]
 
         def measure_block(block: slice) -> None:
             """A batch of pictures under every arm. Arm by arm, so that a batch holds few different edits."""
@@ -187,114 +186,53 @@ class DiffusionModel:
                 prefixes = self._renderer.prefixes([row.cell for row in shared], places)
                 shared = [row._replace(prefix=prefix) for row, prefix in zip(shared, prefixes, strict=True)]
             steered = [row._replace(arm=arm) for arm in arms for row in shared]
-            try:
-                batches = list(
-                    in_batches([1] * len(steered), limit, lambda at: self._read(steered[at], readouts, fast))
-                )
-            except TooLargeError:
-                self._memo.clear()
-                raise
+            batches = list(in_batches([1] * len(steered), limit, lambda at: self._read(steered[at], readouts, fast)))
+            if self._on_cuda:
+                torch.cuda.synchronize()
             for result, parts in zip(results, zip(*batches, strict=True), strict=False):
                 result[:, block] = np.concatenate(parts).reshape(result[:, block].shape)
 
         with self._arithmetic():
-            list(in_batches([1] * len(pictures), limit, measure_block))
-        return [result.reshape(len(arms), len(items), len(seeds), *result.shape[2:]) for result in results]
+            try:
+                list(in_batches([1] * len(pictures), limit, measure_block))
+                return [result.reshape(len(arms), len(items), len(seeds), *result.shape[2:]) for result in results]
+            except TooLargeError:
+                if not self._memo.give_up():
+                    raise
+        return self._measure(items, arms, readouts, seeds, fast)
 
-    def _read(self, batch: list[Row], readouts: Sequence[Readout], fast: bool) -> list[np.ndarray]:
-        reads = [self._sites.place(r.site, r.positions) for r in readouts if isinstance(r, Activations)]
-        if len(reads) == len(readouts):
-            return [_marked(seen) for seen in self._renderer.read(batch, reads)]
-        pictures, activations = self._renderer.render(batch, reads, fast)
-        features: dict[Scorer, Tensor] = {}
+    def _read(self, batch: list[Row], readouts: Sequence[Readout], fast: bool) -> list[Tensor]:
+        """On the host once the device has caught up. Not waiting lets the next batch be queued while this one runs."""
+        places = self._places_read(readouts)
+        if len(places) == len(readouts):
+            values = self._renderer.read(batch, places)
+        else:
+            pictures, seen = self._renderer.render(batch, places, fast)
+            unsteered = partial(self._renderer.unsteered, batch, fast)
+            read = self._readings.reader(pictures, [row.cell.prompt for row in batch], unsteered, stock=not fast)
+            values = [
+                seen.pop(0) if isinstance(readout, Activations) else read(cast(Score, readout)) for readout in readouts
+            ]
+        marked = (v.where(v.isfinite(), torch.nan) if v.is_floating_point() else v for v in values)
+        return [value.to("cpu", non_blocking=self._on_cuda) for value in marked]
 
-        def read(readout: Any) -> np.ndarray:
-            if isinstance(readout, Activations):
-                return _marked(activations.pop(0))
-            if isinstance(readout, Exhibit):
-                return eight_bit(pictures)
-            if isinstance(readout, Damage) and readout.measure == "pixels":
-                return _marked(((pictures - self._baselines(batch, fast)) / 255).square().mean((1, 2, 3)).sqrt())
-            scorer = self._scorer(readout.metric)
-            if scorer not in features:
-                features[scorer] = scorer.read(pictures, stock=not fast)
-            if isinstance(readout, Score):
-                return _marked(scorer.score(features[scorer], readout.metric))
-            return _marked(-cast(Clip, scorer).subject(features[scorer], [row.cell.prompt for row in batch]))
+    def _places_read(self, readouts: Sequence[Readout]) -> list[Place]:
+        return [self._sites.place(r.site, r.positions) for r in readouts if isinstance(r, Activations)]
 
-        return [read(readout) for readout in readouts]
-
-    def _baselines(self, batch: list[Row], fast: bool) -> Tensor:
-        """Each row's unsteered picture. Float16 holds whole levels and NaN exactly."""
-        unsteered = {row.cell: row._replace(arm=UNSTEERED) for row in batch}
-
-        def render(cells: list[Cell]) -> list[Tensor]:
-            return rows(self._renderer.render([unsteered[cell] for cell in cells], (), fast)[0].half())
-
-        return torch.stack(self._memo.fetch(("unsteered", fast), [row.cell for row in batch], render))
-
-    def _blank(self, readout: Readout, reads: dict[Activations, Place], *shape: int) -> np.ndarray:
+    def _blank(self, readout: Readout, *shape: int) -> np.ndarray:
         if isinstance(readout, Exhibit):
             return np.zeros((*shape, *self._sampler.size, 3), np.uint8)
-        if isinstance(readout, Activations):
-            shape = *shape, len(reads[readout].labels()), reads[readout].grid.width
+        for place in self._places_read([readout]):
+            shape = *shape, len(place.labels()), place.grid.width
         return np.full(shape, np.nan, np.float32)
-
-    def _scorer(self, metric: Metric) -> Scorer:
-        if not isinstance(metric, ImageMetric):
-            raise InputError(
-                f"a metric of kind {metric.kind!r} reads text, and this model makes pictures",
-                'Set kind = "clip" or "image-classifier" under [metric].',
-                field="metric.kind",
-            )
-        if (key := (metric.kind, metric.source, metric.dtype)) not in self._scorers:
-            folder = self._resources.folders[metric.source]
-            self._scorers[key] = load_scorer(metric, folder, self._sampler.size, self.device)
-        return self._scorers[key]
-
-    def _check_readouts(self, readouts: Sequence[Readout]) -> None:
-        for readout in readouts:
-            measure = readout.measure if isinstance(readout, Damage) else None
-            if measure in ("kl", "loss") or not isinstance(readout, Score | Damage | Exhibit | Activations):
-                raise InputError(
-                    f"{measure or 'a log-probability'!r} is read from text, and this model makes pictures",
-                    'Measure collateral as "subject" or "pixels".',
-                )
-            if isinstance(readout, Score) or (isinstance(readout, Damage) and measure == "subject"):
-                with blaming(field="metric"):
-                    self._scorer(readout.metric).check(readout.metric)
-                if measure and (self._sampler.vae is None or not isinstance(readout.metric, ClipContrast)):
-                    raise InputError(
-                        'the collateral "subject" needs a CLIP metric and a model that follows a prompt',
-                        'Measure collateral as "pixels".',
-                    )
-
-    def _check_prompts(self, items: Sequence[Item], readouts: Sequence[Readout]) -> None:
-        """The stock pipelines cut a long prompt short and carry on."""
-        tokenizers = [getattr(self._sampler.pipeline, name, None) for name in ("tokenizer", "tokenizer_2")]
-        limits = [(tokenizer, tokenizer.model_max_length) for tokenizer in tokenizers if tokenizer is not None]
-        texts = {item.prompt: f"item {item.id}" for item in items}
-        if self.spec.negative_prompt:
-            texts[self.spec.negative_prompt] = "the negative prompt"
-        for readout in readouts:
-            if isinstance(readout, Damage) and readout.measure == "subject":
-                clip = cast(Clip, self._scorer(readout.metric))
-                limits.append((clip.tokenizer, clip.context))
-        for tokenizer, context in limits:
-            for text, name in texts.items():
-                refuse_overlong(tokenizer, context, text, name)
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
         # Triton launches on the current CUDA device, wherever the tensors are.
-        current = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        current = torch.cuda.device(self.device) if self._on_cuda else nullcontext()
         with tensor_float32(self.spec.tf32 == "all", self.spec.tf32 != "off"), torch.no_grad(), current:
             yield
 
 
 def _unsteered(items: Sequence[Item], seeds: Sequence[int]) -> list[Row]:
     return [Row(UNSTEERED, at, Cell(item.prompt, int(seed))) for at, item in enumerate(items) for seed in seeds]
-
-
-def _marked(values: Tensor) -> np.ndarray:
-    return values.where(values.isfinite(), torch.nan).cpu().numpy()

@@ -29,7 +29,7 @@ class Preprocessing:
         return self._on_device(pictures) if self.is_differentiable else self.stock(pictures)
 
     def stock(self, pictures: Tensor) -> Tensor:
-        images = [Image.fromarray(picture) for picture in eight_bit(pictures)]
+        images = [Image.fromarray(picture) for picture in eight_bit(pictures).cpu().numpy()]
         return self._processor(images=images, return_tensors="pt")["pixel_values"].to(pictures.device)
 
     def _on_device(self, pictures: Tensor) -> Tensor:
@@ -40,9 +40,9 @@ class Preprocessing:
         return ((resized * scale).float() - self._mean) / self._spread
 
 
-def eight_bit(pictures: Tensor) -> np.ndarray:
+def eight_bit(pictures: Tensor) -> Tensor:
     """`[row, y, x, 3]`. A picture of NaN comes out black, so its scores must be marked apart."""
-    return pictures.nan_to_num().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    return pictures.nan_to_num().byte().permute(0, 2, 3, 1).contiguous()
 
 
 def _whole(levels: Tensor) -> Tensor:

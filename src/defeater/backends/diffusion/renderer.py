@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from defeater.backends.batching import fitting, in_batches
 from defeater.backends.diffusion import prefix
-from defeater.backends.diffusion.memo import Memo
+from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.prefix import Prefix
 from defeater.backends.diffusion.sampler import Cell, Sampler
 from defeater.backends.diffusion.sites import Place, Sites, Steering, editor, first_visit, reader
 from defeater.backends.hooks import Stop, Visitor, visiting
-from defeater.backends.interface import Arm
+from defeater.backends.interface import UNSTEERED, Add, Arm, Edit
 from defeater.progress import log
 
 # A batch gains nothing once its first feature map has this many bytes. A GPU needs large ones to hide kernel launches.
@@ -86,6 +88,15 @@ class Renderer:
         pictures = torch.cat(list(in_batches([1] * len(rows), self._decoder_batch_size(), decode)))
         return pictures, [torch.cat(steps, 1) for steps in seen]
 
+    def unsteered(self, rows: Sequence[Row], fast: bool) -> Tensor:
+        """Each row's picture without its edits. Float16 holds whole levels and NaN exactly."""
+        plain = {row.cell: row._replace(arm=UNSTEERED) for row in rows}
+
+        def render(cells: list[Cell]) -> list[Tensor]:
+            return split_rows(self.render([plain[cell] for cell in cells], (), fast)[0].half())
+
+        return torch.stack(self._memo.fetch(("unsteered", fast), [row.cell for row in rows], render))
+
     def read(self, rows: Sequence[Row], reads: Sequence[Place]) -> list[Tensor]:
         """Only the activations, running nothing past the last of them."""
         seen: list[list[Tensor]] = [[] for _ in reads]
@@ -120,11 +131,20 @@ class Renderer:
         return sampler.denoise([row.cell for row in rows], around)
 
     def _steerings(self, rows: Sequence[Row]) -> list[Steering]:
-        items = torch.tensor([row.item for row in rows], device=self._sampler.device)
+        upload = self._sampler.upload
+        items = upload([row.item for row in rows], torch.long)
+
+        def uploaded(edit: Edit) -> Edit:
+            if not isinstance(edit, Add):
+                return edit
+            return replace(edit, vector=cast(np.ndarray, upload(edit.vector, torch.float32)))
+
         steerings, start = [], 0
         for arm, run in groupby(rows, lambda row: row.arm):
             part = slice(start, start + len(list(run)))
-            steerings += [Steering(e, self._sites.place(e.site, e.positions), part, items[part]) for e in arm.edits]
+            steerings += [
+                Steering(uploaded(e), self._sites.place(e.site, e.positions), part, items[part]) for e in arm.edits
+            ]
             start = part.stop
         return steerings
 

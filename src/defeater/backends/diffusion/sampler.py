@@ -10,7 +10,7 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from defeater.backends.diffusion.memo import Memo, rows
+from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.errors import InputError
 from defeater.study.diffusion import DiffusionSpec
 
@@ -35,7 +35,13 @@ class Sampler:
         # With guidance the UNet sees every picture twice: all the unprompted copies, then all the prompted ones.
         self.copies = 2 if spec.guidance > 1 and self.unet.config.get("time_cond_proj_dim") is None else 1
         self.size, self.grid = self._sizes()
-        pipeline.scheduler.set_timesteps(spec.steps)
+        try:
+            pipeline.scheduler.set_timesteps(spec.steps)
+        except ValueError as error:
+            cause = f"{type(pipeline.scheduler).__name__} cannot make {spec.steps} steps ({error})"
+            raise InputError(
+                cause, "Choose another number of steps, or another scheduler.", field="model.steps"
+            ) from error
         self.steps = len(pipeline.scheduler.timesteps)  # UNet calls: more than declared under some schedulers
         self.decoder_dtype = None
         if self.vae is not None:
@@ -46,7 +52,7 @@ class Sampler:
     def denoise(self, cells: Sequence[Cell], around: Around) -> Tensor:
         """The final latents. A row is all NaN if any step made it non-finite, even one that the scheduler clipped."""
         scheduler, conditions = self.pipeline.scheduler, self._conditions([cell.prompt for cell in cells])
-        scheduler.set_timesteps(self.spec.steps, device=self.device)
+        scheduler.set_timesteps(self.spec.steps)
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(0)
         generators = [self._generator(cell) for cell in cells]
@@ -92,10 +98,14 @@ class Sampler:
                     do_classifier_free_guidance=self.copies == 2,
                     negative_prompt=negative,
                 )
-            columns = [[None] * len(new) if part is None else rows(part) for part in parts]
+            columns = [[None] * len(new) if part is None else split_rows(part) for part in parts]
             return [list(row) for row in zip(*columns, strict=True)]
 
         return [] if self.vae is None else self._memo.fetch("text", prompts, compute)
+
+    def upload(self, values: Any, dtype: torch.dtype) -> Tensor:
+        """A plain copy to a GPU waits for all the work queued there, and then leaves it idle."""
+        return torch.as_tensor(values, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
 
     def rehearse(self) -> None:
         """One UNet call, for hooks to see the shapes. It needs none of the declared noise, so any device will do."""
@@ -104,7 +114,7 @@ class Sampler:
             self._predict(given, self.pipeline.scheduler.timesteps[0], self._conditions([""]))
 
     def _predict(self, given: Tensor, time: Tensor, conditions: dict[str, Any]) -> Tensor:
-        return self.unet(given, time, **conditions, return_dict=False)[0]
+        return self.unet(given, self.upload(time, time.dtype), **conditions, return_dict=False)[0]
 
     def _conditions(self, prompts: list[str]) -> dict[str, Any]:
         if not (encoded := self.encode(prompts)):
@@ -117,7 +127,7 @@ class Sampler:
         conditions: dict[str, Any] = {"encoder_hidden_states": stacked(0)}
         if self._is_xl:
             pooled = stacked(2)
-            frame = pooled.new_tensor([*self.size, 0, 0, *self.size]).repeat(len(pooled), 1)
+            frame = self.upload([*self.size, 0, 0, *self.size], self.dtype).repeat(len(pooled), 1)
             conditions["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": frame}
         if (width := self.unet.config.time_cond_proj_dim) is not None:
             guidance = torch.tensor(self.spec.guidance - 1).repeat(len(prompts))
@@ -168,7 +178,7 @@ class Sampler:
 
 
 def own_seed(cell: Cell) -> int:
-    """The generator's seed where noise is not shared: from the prompt's text, so that reordering items moves nothing."""
+    """The generator's seed where noise is not shared. It comes from the prompt, so reordering items moves nothing."""
     return int.from_bytes(hashlib.sha256(f"{cell.seed}:{cell.prompt}".encode()).digest()[:7])
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from defeater.backends.diffusion.loading import load_network, loading
-from defeater.backends.diffusion.memo import Memo, rows
+from defeater.backends.diffusion.loading import load_tokenizer
+from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.preprocessing import Preprocessing
+from defeater.backends.weights import load_network, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.diffusion import ClipContrast, ImageClassifier
 
@@ -50,7 +51,7 @@ class Scorer(ABC):
 class Clip(Scorer):
     def __init__(self, folder: Path, dtype: str, size: tuple[int, int], device: torch.device) -> None:
         super().__init__(transformers.CLIPModel, folder, dtype, size, device)
-        self.tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, local_files_only=True)
+        self.tokenizer = load_tokenizer(folder)
         self.context = self.model.config.text_config.max_position_embeddings
         self._memo, self._device = Memo(_TEXT_BYTES), device
 
@@ -72,7 +73,7 @@ class Clip(Scorer):
     def _embed(self, texts: Sequence[str]) -> Tensor:
         def compute(new: list[str]) -> list[Tensor]:
             tokens = self.tokenizer(new, padding=True, padding_side="right", return_tensors="pt").to(self._device)
-            return rows(normalize(self.model.get_text_features(**tokens).pooler_output.float(), dim=-1))
+            return split_rows(normalize(self.model.get_text_features(**tokens).pooler_output.float(), dim=-1))
 
         return torch.stack(self._memo.fetch("text", texts, compute))
 
@@ -83,7 +84,6 @@ class Classifier(Scorer):
         self._classes: dict[ImageClassifier, tuple[list[int], list[int]]] = {}
 
     def score(self, features: Tensor, metric: ImageClassifier) -> Tensor:
-        self.check(metric)
         target, contrast = self._classes[metric]
         return features[:, target].logsumexp(1) - features[:, contrast].logsumexp(1)
 
