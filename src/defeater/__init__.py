@@ -22,6 +22,8 @@ _WORKFLOWS = "demo init train explore pilot freeze run verify report export bund
 _HOMES = {name: f"workflows.{name}" for name in _WORKFLOWS.split()} | {
     "run_exploratory": "workflows.exploratory",
     "load_sae": "sae.loading",
+    "match_latents": "sae.comparison",
+    "split_latents": "sae.comparison",
     "LanguageModel": "backends.language.model",
     "InputError": "errors",
     "ChangedError": "errors",

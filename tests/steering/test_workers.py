@@ -1,6 +1,7 @@
 """Two workers give a single process's measurements, even when one of them is killed."""
 
 import os
+import secrets
 import signal
 
 import psutil
@@ -45,19 +46,23 @@ def test_local_devices(tmp_path, weights, finished, monkeypatch, caplog):
 
 
 def test_a_ray_cluster_of_two_nodes(tmp_path, weights, finished, monkeypatch):
+    # Ray reads these on import. The first keeps every node on loopback.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+    # That process asks cloud metadata servers where it is, even with the dashboard and usage reports off.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda node, **options: None)
+    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 * 2**20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
         cluster.add_node(**node)
-        ray.init(cluster.address, _node_ip_address="127.0.0.1")
         folder = write(tmp_path / "spread", weights)
-        workers = run_killing(folder, finished, monkeypatch, "ray", lambda child: "ray::_Remote" in command(child))
+        workers = run_killing(folder, finished, monkeypatch, cluster.address, lambda p: "ray::_Remote" in command(p))
     finally:
-        ray.shutdown()
         cluster.shutdown()
 
     assert len(workers) == 2

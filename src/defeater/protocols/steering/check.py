@@ -11,7 +11,7 @@ from defeater.rules.steering import obstacles
 from defeater.study.base import HELD_OUT
 from defeater.study.item import Item
 from defeater.study.items import refuse_overlap
-from defeater.study.language import Contrast, WordList
+from defeater.study.language import Function, TextClassifier
 from defeater.study.model import Metric
 from defeater.study.rule import Rule
 from defeater.study.steering import Controls, Steer, SteeringStudy
@@ -85,7 +85,8 @@ def check_site(bench: Bench, declared: str | None) -> str:
 
 def check_items(bench: Bench, items: dict[str, list[Item]], site: str, steer: Steer, metric: Metric) -> None:
     neutral = design.for_reference(steer)
-    uses: dict[str, tuple[Steer, list[Readout]]] = dict.fromkeys(("calibration", HELD_OUT), (steer, [Score(metric)]))
+    scored: list[Readout] = [Score(metric), *([] if design.on_reference(steer) else [design.damage(steer, metric)])]
+    uses = dict.fromkeys(("calibration", HELD_OUT), (steer, scored))
     uses["reference"] = neutral, [design.damage(neutral, metric)]
     uses["discovery"] = neutral, []
     warnings = []
@@ -105,7 +106,7 @@ def check_positive(bench: Bench, controls: Controls, metric: Metric, site: str, 
             pair = [Item(f"positive-{number}", prompt) for number, prompt in enumerate(controls.positive, 1)]
             refuse_overlap({HELD_OUT: held_out, "positive": pair[:1], "negative": pair[1:]})
             bench.backend.check(pair, "all", [], site)
-        elif not isinstance(metric, Contrast | WordList):
+        elif isinstance(metric, TextClassifier | Function):
             raise InputError(
                 f"the strict rule needs an edit known to raise the score, and a {metric.kind} score has no gradient",
                 'Give two prompts, as positive = ["one that scores high", "one that scores low"], or a vector file.',

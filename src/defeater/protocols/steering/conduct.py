@@ -37,7 +37,7 @@ def calibrate(session: Session) -> "Run":
     declared, seeds = str(study.feature.site), study.steer.seeds or ()
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = None if study.feature.vector else groundwork.study_sae(session, declared)
+    sae = None if study.feature.vector else groundwork.study_sae(session, declared, design.surveyed(study.steer))
     whole = design.surveyed(study.steer)
     load = record.step(
         "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 REFERENCE_SEEDS = 2
 
 
-def study_sae(session: Session, site: str) -> "Dictionary":
+def study_sae(session: Session, site: str, positions: Positions) -> "Dictionary":
     """The study's one SAE: the pinned file, or its recipe trained into the record."""
     spec = session.bench.study.sae
     assert spec
     if spec.train is None:
         return session.bench.sae
-    return session.train([spec.train], [site], task_items=session.record.items("discovery"))[0]
+    return session.train([spec.train], [site], task_items=session.record.items("discovery"), positions=positions)[0]
 
 
 def load_check(
@@ -107,7 +107,9 @@ def positive_direction(
     if isinstance(metric, WordList):  # sampling has no gradient, but the chance of saying the words next has
         metric = Contrast(target=_spaced(metric.target), contrast=_spaced(metric.contrast))
     gradient = backend.gradient(items, site, steer.positions or "last", metric, steer.seeds[:1])
-    assert gradient is not None
+    if gradient is None:
+        fix = "Declare a prompt pair or a vector file there, and amend the study."
+        raise InputError("the score's gradient cannot be computed on this device", fix, field="controls.positive")
     # Where the score does not depend on the site at all, the control is to fail, and not to be NaN.
     return unit_length(gradient) if gradient.any() else gradient
 
@@ -118,9 +120,10 @@ def _selected(session: Session, study: SteeringStudy, sae: "Dictionary", site: s
     rule, steer = study.feature.select, study.steer
     assert rule and steer.seeds and steer.positions is not None
     items = session.record.items("discovery")
-    chosen = select(session.backend, sae, site, rule, items, steer.positions or "all", steer.seeds[:1])
-    lengths = sae.directions[list(chosen.latents)].norm(dim=1).numpy()  # a study's weights are of unit directions
-    return chosen.model_dump(mode="json") | {"weights": (lengths * chosen.weights).tolist()}
+    chosen = select(
+        session.backend, sae, site, rule, items, steer.positions or "all", steer.seeds[:1], metric=study.metric
+    )
+    return chosen.model_dump(mode="json")
 
 
 def _spaced(words: Sequence[str]) -> tuple[str, ...]:
