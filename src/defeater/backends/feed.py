@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from defeater.backends.hooks import visiting
+from defeater.backends.hooks import twin, visiting
 from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.progress import log
@@ -39,7 +39,7 @@ class TextFeed:
             cause = f"rows of {recipe.context} tokens overrun the model's context of {model.context}"
             raise InputError(cause, "Lower `context`.")
         self._model, self._recipe, self._sites = model, recipe, sites
-        self._diet = diet
+        self._diet, self._network = diet, twin(model.model)
         self._rows_at_once = max(1, _TOKENS_AT_ONCE.get(model.device.type, 2048) // recipe.context)
         self.start_token, self.context = bool(model.start), recipe.context
 
@@ -78,8 +78,8 @@ class TextFeed:
                 shift = (change(seen.float()) - seen.float()) * usable[..., None].to(seen.device)
                 return (written.float() + shift).to(written.dtype)
 
-            with visiting(self._model.model, [(site, visit)] if site else []):
-                logits = self._model.model(input_ids=rows, use_cache=False).logits
+            with visiting(self._network, [(site, visit)] if site else []):
+                logits = self._network(input_ids=rows, use_cache=False).logits
             asked = usable[:, :-1].to(logits.device)
             following = rows[:, 1:].to(logits.device)[asked]
             total += float(torch.nn.functional.cross_entropy(logits[:, :-1][asked].float(), following, reduction="sum"))

@@ -6,33 +6,33 @@ import typer
 from defeater.cli.common import AsJson, Device, print_json
 
 
-def _option(text: str, *names: str) -> Any:
+def option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, show_default=False)
 
 
 def train(
     model: Annotated[str, typer.Argument(help="A hub id, a model's folder, or a study's folder.", show_default=False)],
-    out: Annotated[Path, _option("The folder in which each SAE gets a folder of its own.")],
-    site: Annotated[list[str] | None, _option("A module path or hook name. Repeat it for a family.")] = None,
-    width: Annotated[list[int] | None, _option("Latents [1024]. Repeat it for a family.")] = None,
-    seed: Annotated[list[int] | None, _option("[0]. Repeat it for a family.")] = None,
-    architecture: Annotated[str | None, _option("topk or batchtopk [topk].")] = None,
-    k: Annotated[int | None, _option("Active latents a position [16].", "--k")] = None,
+    out: Annotated[Path, option("The folder in which each SAE gets a folder of its own.")],
+    site: Annotated[list[str] | None, option("A module path or hook name. Repeat it for a family.")] = None,
+    width: Annotated[list[int] | None, option("Latents [1024]. Repeat it for a family.")] = None,
+    seed: Annotated[list[int] | None, option("[0]. Repeat it for a family.")] = None,
+    architecture: Annotated[str | None, option("topk or batchtopk [topk].")] = None,
+    k: Annotated[int | None, option("Active latents a position [16].", "--k")] = None,
     corpus: Annotated[
-        list[str] | None, _option("A .txt or .jsonl file, or hf:owner/name [the model's own samples].")
+        list[str] | None, option("A .txt or .jsonl file, or hf:owner/name [the model's own samples].")
     ] = None,
-    task: Annotated[Path | None, _option("An item file of task prompts to mix in.")] = None,
-    last_weight: Annotated[int | None, _option("How many times a task prompt's last position counts [1].")] = None,
-    hold_out: Annotated[list[Path] | None, _option("A study or an item file whose prompts are kept out.")] = None,
-    tokens: Annotated[int | None, _option("Tokens of general text [32768].")] = None,
-    context: Annotated[int | None, _option("Tokens a row [32].")] = None,
-    buffer: Annotated[int | None, _option("Positions in memory at once, for each site [131072].")] = None,
-    steps: Annotated[int | None, _option("[400]")] = None,
-    batch: Annotated[int | None, _option("Positions a step [512].")] = None,
-    learning_rate: Annotated[float | None, _option("[0.003, and less past 400 steps]")] = None,
-    data_seed: Annotated[int | None, _option("Draws the model's own samples [0].")] = None,
-    dtype: Annotated[str | None, _option("The model's: float32, bfloat16 or float16 [float32].")] = None,
-    start_token: Annotated[bool | None, _option("Begin each row with the start token [as the tokenizer does].")] = None,
+    task: Annotated[Path | None, option("An item file of task prompts to mix in.")] = None,
+    last_weight: Annotated[int | None, option("How many times a task prompt's last position counts [1].")] = None,
+    hold_out: Annotated[list[Path] | None, option("A study or an item file whose prompts are kept out.")] = None,
+    tokens: Annotated[int | None, option("Tokens of general text [32768].")] = None,
+    context: Annotated[int | None, option("Tokens a row [32].")] = None,
+    buffer: Annotated[int | None, option("Positions in memory at once, for each site [131072].")] = None,
+    steps: Annotated[int | None, option("[400]")] = None,
+    batch: Annotated[int | None, option("Positions a step [512].")] = None,
+    learning_rate: Annotated[float | None, option("[0.003, and less past 400 steps]")] = None,
+    data_seed: Annotated[int | None, option("Draws the model's own samples [0].")] = None,
+    dtype: Annotated[str | None, option("The model's: float32, bfloat16 or float16 [float32].")] = None,
+    start_token: Annotated[bool | None, option("Begin each row with the start token [as the tokenizer does].")] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:

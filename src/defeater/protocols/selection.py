@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +13,7 @@ from defeater.errors import InputError
 from defeater.rules.selection import Association, Moments, rank
 from defeater.study.item import Item
 from defeater.study.model import Metric
-from defeater.study.positions import Positions
+from defeater.study.positions import Positions, Region
 from defeater.study.section import Section
 from defeater.study.selection import Selection
 
@@ -72,7 +73,13 @@ def select(
     """Words are sought all through a text, and other evidence at `positions`. A rule by score needs the `metric`."""
     by_token = bool(rule.words) and hasattr(backend, "tokenize")
     items, values = rule.labelled(items)
-    [observed] = observe(backend, items, [site], "all" if by_token else positions, seeds)
+    if sae.couples_positions and isinstance(positions, Region):
+        # Its latents compete over the whole grid, wherever they are read.
+        [observed] = observe(backend, items, [site], Region(steps=positions.steps), seeds)
+        inside = np.isin(observed.labels, next(backend.trace(items[:1], [site], positions, seeds[:1])).labels)
+        observed = replace(observed, ordinary=observed.ordinary & inside)
+    else:
+        [observed] = observe(backend, items, [site], "all" if by_token else positions, seeds)
     if by_token:
         return choose(sae, observed, items, rule, None, shown)
     if rule.words:
@@ -106,7 +113,7 @@ def choose(
     values: np.ndarray | None,
     shown: int = SHOWN,
 ) -> Selected:
-    """Apply the rule to activations in hand. `values` is `[item]` or `[item, seed]`, or None to mark the rule's words."""
+    """The rule on activations in hand. `values` is `[item]` or `[item, seed]`, or None to mark the rule's words."""
     association = _on_words(sae, observed, rule.words) if values is None else _on_items(sae, observed, values)
     lengths = sae.directions.norm(dim=1).cpu().numpy()
     scores = association.scores(rule.by or ("correlation" if rule.words else "difference"), lengths)

@@ -89,7 +89,7 @@ class Dictionary:
             x = x - sae.decoder_bias
         latents = sae._activate(torch.nn.functional.linear(x, sae.encoder, sae.encoder_bias))
         # A threshold or a top-k would turn NaN into a plausible zero.
-        return latents.masked_fill_(~x.isfinite().all(-1, keepdim=True), torch.nan)
+        return latents.masked_fill(~x.isfinite().all(-1, keepdim=True), torch.nan)
 
     def decode(self, z: Tensor, like: Tensor | None = None) -> Tensor:
         """`[..., width]` to `[..., d_in]`. An SAE that normalises each row needs that input again, as `like`."""

@@ -42,13 +42,21 @@ class SparseCode:
         width = len(encoder)
         block = len(x) if across_rows else max(64, _CACHED_SCORES // width)
         score = _Screen(x, encoder, bias)
-        starts = range(0, len(x), block)
-        flat = torch.cat([winners(score(slice(at, at + block)), k, across_rows) + at * width for at in starts])
+        flats, self._ranked = [], []
+        for at in range(0, len(x), block):
+            scores = score(slice(at, at + block))
+            flats.append(at * width + (won := winners(scores, k, across_rows)))
+            self._ranked.append(scores.take(won))
+        flat = torch.cat(flats)
         self._rows, self.latents = flat // width, flat % width
         self._row_starts = torch.searchsorted(self._rows, torch.arange(len(x)))
         by_latent, self._order = self.latents.sort(stable=True)
         self._latent_starts = torch.searchsorted(by_latent, torch.arange(width))
         self.values = (self.dots(x, encoder) + bias[self.latents]).relu()
+
+    def cut_off(self) -> Tensor:
+        """The lowest score that won. The lowest exact value would be too low, by the screen's largest error."""
+        return torch.cat(self._ranked).min().relu()
 
     @staticmethod
     def operand(matrix: Tensor) -> Tensor:
@@ -112,6 +120,9 @@ class DenseCode:
         self.latents = self._flat % len(encoder)
         self.values = scores.take(self._flat).relu().float()
         self._matrix = scores.zero_()
+
+    def cut_off(self) -> Tensor:
+        return self.values.min()
 
     @staticmethod
     def operand(matrix: Tensor) -> Tensor:

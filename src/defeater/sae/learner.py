@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from defeater.sae.dictionary import Conventions, Dictionary
 from defeater.sae.kernels import DenseCode, SparseCode
+from defeater.sae.replay import Replay
 from defeater.study.sae import Recipe
 
 _WEIGHTS = ("encoder", "encoder_bias", "directions", "decoder_bias")
@@ -25,7 +26,9 @@ class Learner:
     def __init__(self, recipe: Recipe, state: dict[str, Tensor]) -> None:
         self.recipe = recipe
         self.steps_done = int(state["steps_done"])
-        self._state = state
+        self._state, self._replay = state, Replay()
+        self._rate = torch.zeros((), dtype=torch.float64)
+        self.move(state["encoder"].device)
         rare = _MISSED_FIRINGS * recipe.width // (recipe.k * recipe.batch)
         self._patience = max(10, rare, recipe.steps // 20)
 
@@ -60,25 +63,31 @@ class Learner:
         return cls(recipe, state | {"last_fired": torch.zeros_like(rows)})
 
     def state(self) -> dict[str, Tensor]:
-        return self._state | {"steps_done": torch.tensor(self.steps_done)}
+        return self._state
 
     def move(self, device: torch.device) -> None:
         self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
+        if self._rate.device != device:
+            self._rate = self._rate.to(device, torch.float32)
 
     def step(self, batch: Tensor) -> None:
-        state, recipe = self._state, self.recipe
-        x = (batch - state["mean"]) / state["scale"]
-        error, gradients, code = self.gradients(x)
+        recipe, left = self.recipe, 1 - self.steps_done / self.recipe.steps
         self.steps_done += 1
-        self._descend(gradients)
-        state["directions"] /= state["directions"].norm(dim=1, keepdim=True)
-
-        active = code.values > 0
-        state["last_fired"].scatter_reduce_(0, code.latents, active * self.steps_done, "amax")
-        if recipe.architecture == "batchtopk":
-            state["threshold"].lerp_(code.values.min(), max(_THRESHOLD_RATE, 1 / self.steps_done))
+        self._rate.fill_(recipe.learning_rate * min(1, self.steps_done / recipe.steps / _WARM_UP, left / _DECAY))
+        error = self._replay(self._learn, batch)
         if self.steps_done % self._patience == 0 and self.steps_done <= _REVIVING * recipe.steps:
             self._revive(error)
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        state = self._state
+        error, gradients, code = self.gradients((batch - state["mean"]) / state["scale"])
+        steps = state["steps_done"].add_(1)
+        self._descend(gradients)
+        state["directions"].div_(state["directions"].norm(dim=1, keepdim=True))
+        state["last_fired"].scatter_reduce_(0, code.latents, (code.values > 0) * steps, "amax")
+        if self.recipe.architecture == "batchtopk":
+            state["threshold"].lerp_(code.cut_off(), steps.reciprocal().clamp(min=_THRESHOLD_RATE))
+        return error
 
     def gradients(self, x: Tensor) -> tuple[Tensor, list[Tensor], SparseCode | DenseCode]:
         """The error, and the gradient of half its summed square for each weight. Directions may only turn."""
@@ -96,9 +105,7 @@ class Learner:
         return error, [encoder, encoder_bias, turn, error.sum(0)], code
 
     def _descend(self, gradients: list[Tensor]) -> None:
-        state, progress = self._state, self.steps_done / self.recipe.steps
-        left = 1 - (self.steps_done - 1) / self.recipe.steps
-        state["steps_done"] = state["scale"].new_full((), self.steps_done)
+        state = self._state
         # The kernel behind torch.optim.Adam(fused=True), which would hold the state in a form of its own.
         torch._fused_adam_(
             [state[name] for name in _WEIGHTS],
@@ -106,8 +113,8 @@ class Learner:
             [state[f"{name}.1"] for name in _WEIGHTS],
             [state[f"{name}.2"] for name in _WEIGHTS],
             [],
-            [state["steps_done"]] * len(_WEIGHTS),
-            lr=self.recipe.learning_rate * min(1, progress / _WARM_UP, left / _DECAY),
+            [state["steps_done"].float()] * len(_WEIGHTS),
+            lr=self._rate,
             beta1=0.9,
             beta2=0.999,
             weight_decay=0.0,

@@ -43,6 +43,11 @@ def load_sae(
     """
     source = os.fspath(source)
     with blaming(source):
+        if (path := Path(source).expanduser()).is_file():
+            # A weight file named alone brings the settings that lie beside or above it.
+            folder, weights = path.absolute().parent.parent, f"{path.absolute().parent.name}/{path.name}"
+            files = [weights, *(name for name in config_files(weights) if (folder / name).is_file())]
+            return _read(folder, files, str(folder), k)
         located = locate(source, partial(sae_files, subfolder=subfolder), revision)
         return _read(located.folder, located.files, source, k)
 
@@ -62,7 +67,8 @@ def _read(folder: Path, files: Sequence[str], source: str, k: int | None) -> Dic
         raise InputError(
             f"{path.name} cannot be read without {Path(wanted[0]).name}", "Name the folder that holds them both."
         )
-    named = Path(source) if Path(source).name == weights else Path(source) / weights
+    # A hub id says more than its cache folder's name, and a local folder's name more than ".".
+    named = path.absolute() if Path(source).name in ("", weights) else Path(source) / weights
     stored = Stored(read_state(path), configs[0], configs[1], named.as_posix(), _folder_name(named), k)
     try:
         sae = _reader(path.name, stored)(stored)

@@ -18,7 +18,7 @@ class Observed:
 
     activations: Tensor  # [position, d]
     labels: Sequence[str]  # by position
-    ordinary: np.ndarray  # by position: False for an outlier
+    ordinary: np.ndarray  # by position: False for an outlier, or for any other that is not to count
     bounds: np.ndarray  # [run + 1]: where each run starts
     items: np.ndarray  # by run: its item's index
 

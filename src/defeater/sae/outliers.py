@@ -20,7 +20,7 @@ def median_norm(activations: Tensor) -> float:
 
 
 def ordinary(activations: Tensor, median: float) -> Tensor:
-    """Which positions of `[..., d]` are no outliers. Those that are not finite stay, so that no statistic hides them."""
+    """Which positions of `[..., d]` are no outliers. Those that are not finite stay, so that nothing hides them."""
     sizes = norms(activations)
     # Where most positions are zero, the median says nothing about the scale of the others.
     return (sizes <= OUTLIER_RATIO * median) | ~sizes.isfinite() | (median == 0)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from defeater.errors import InputError, blaming
 from defeater.study.base import HELD_OUT, STUDY_FILE, Study
@@ -11,7 +11,7 @@ from defeater.study.item import Item, fingerprint
 from defeater.study.items import ItemSource, read_items
 from defeater.study.load import load_study, read_toml, validated
 from defeater.study.model import Metric
-from defeater.study.positions import Positions
+from defeater.study.positions import Positions, Region
 from defeater.study.section import Index, OneOrMore, Section, Seed, Text
 from defeater.study.selection import Selection
 
@@ -20,7 +20,9 @@ class _Part(Section):
     model_config = ConfigDict(extra="ignore")
 
 
-class _Feature(_Part):
+class Sketch(_Part):
+    """A `[feature]` table that need not name its latents yet."""
+
     site: Text | None = None
     latents: Annotated[tuple[Index, ...], OneOrMore] = ()
     select: Selection | None = None
@@ -47,11 +49,11 @@ class Outline(Study):
 
     kind: str = "steering"
     claim: str = ""
-    feature: _Feature = _Feature()
+    feature: Sketch = Sketch()
     unit: _Unit | None = None  # a chord's counterpart of `feature`
     steer: _Steer = _Steer()
     metric: Metric | None = None
-    items: dict[str, Any] = {}
+    items: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def site(self) -> str | None:
@@ -60,6 +62,11 @@ class Outline(Study):
     @property
     def positions(self) -> Positions | None:
         return self.unit.position if self.unit else self.steer.positions
+
+    @property
+    def grid(self) -> Positions:
+        """Every position of a text, or of a picture at the steps that are steered."""
+        return Region(steps=self.positions.steps) if isinstance(self.positions, Region) else "all"
 
     def metrics(self) -> dict[str, Metric]:
         return {"metric": self.metric} if self.metric else {}

@@ -74,7 +74,9 @@ def train(
     with blaming(field="site"):
         sites = [backend.resolve(site) for site in sites]
     source = outline.model.source if named else backend.spec.source
-    return train_family(backend, recipes, sites, out, model=source, task_items=task_items, held_out=held_out)
+    return train_family(
+        backend, recipes, sites, out, model=source, task_items=task_items, held_out=held_out, positions=outline.grid
+    )
 
 
 def _listed(value: Any) -> list[Any]:

@@ -120,5 +120,5 @@ def write(sae: Dictionary) -> dict[str, bytes]:
             "context_size": conventions.context,
         },
     }
-    weights = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+    weights = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
     return {CONFIG: json.dumps(config, indent=2).encode(), WEIGHTS: weights}
