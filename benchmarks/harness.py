@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 
 
@@ -50,6 +51,10 @@ def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     return f"{len(names)} cores of {names[0].split(': ')[1]}" if names else platform.processor()
+
+
+def results(benchmark: str, device: str, quick: bool) -> list[Comparison]:
+    return list(import_module(f"benchmarks.{benchmark}").run(device, quick))
 
 
 def main(run: Callable[[str, bool], Iterable[Comparison]]) -> None:
