@@ -37,7 +37,7 @@ def _prepare(session: Session) -> "Run":
     declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), design.surveyed(study.steer)
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = groundwork.study_sae(session, declared)
+    sae = groundwork.study_sae(session, declared, design.surveyed(study.steer))
     load = record.step(
         "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)
     )
