@@ -15,13 +15,14 @@ def displacement(edit: Edit, seen: Tensor, items: Tensor, slots: Tensor) -> Tens
     """
 
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, dtype=torch.float32, device=seen.device)
+        return torch.as_tensor(array, dtype=torch.float32).to(seen.device, non_blocking=True)
 
     def by_position(array: np.ndarray) -> Tensor:
         values = on_device(array)
-        if values.ndim == 3:
-            return values[items[:, None], slots]
-        return values[items, None] if values.ndim == 2 else values
+        if values.ndim == 1:
+            return values
+        rows = items.to(seen.device, non_blocking=True)
+        return values[rows, None] if values.ndim == 2 else values[rows[:, None], slots]
 
     if isinstance(edit, Add):
         return by_position(edit.vector)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Past these sizes a product runs no faster, and on a CPU its operands fall out of the cache.
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _MOST_SAMPLES = {"cpu": 256, "cuda": 8192}
+_PROMPT_TOKENS = 32  # for each row that is decoded
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,10 @@ class Runner:
 
     def tokens(self) -> int:
         """How many tokens a batch may hold."""
-        working = 4 * (6 * self.sites.widest + self.sites.vocabulary // 4)
-        return fitting(self.device, working + self._cache_bytes(), _MOST_TOKENS.get(self.device.type, 1024))
+        # With a quarter of a row of logits, since a token whose whole row is kept counts as several.
+        return fitting(
+            self.device, self._token_bytes() + self.sites.vocabulary, _MOST_TOKENS.get(self.device.type, 1024)
+        )
 
     def read(self, reading: Reading, arms: Sequence[Arm]) -> list[np.ndarray]:
         """One array for each readout, starting `[arm, item]`."""
@@ -85,10 +88,11 @@ class Runner:
         tokens = np.empty((len(arms), len(prompts), len(seeds), steps), int)
         broken = np.empty(tokens.shape[:3], bool)
         longest = max(len(prompt.ids) for prompt in prompts)
-        row_bytes = (longest + steps) * self._cache_bytes() + 4 * (4 * self.sites.vocabulary + 6 * self.sites.widest)
-        rows, limit = fitting(self.device, row_bytes, _MOST_SAMPLES.get(self.device.type, 256)), self.tokens()
-        # In tokens, so that one limit bounds both the prompts' pass and the rows that are decoded together.
-        row_cost = max(1, limit // rows)
+        row_bytes = (longest + steps) * self._cache_bytes() + self._token_bytes() + 8 * self.sites.vocabulary
+        rows = fitting(self.device, row_bytes, _MOST_SAMPLES.get(self.device.type, 256))
+        # Decoding needs many rows to run well, so the prompts' pass is allowed more tokens than suits it best.
+        limit = fitting(self.device, self._token_bytes(), rows * _PROMPT_TOKENS)
+        row_cost = max(1, limit // rows)  # in tokens, so that one limit bounds both
 
         def items(trees: list[Tree], copies: list[int]) -> None:
             forest = Forest(trees)
@@ -117,11 +121,14 @@ class Runner:
         _each(list(range(len(seeds))), 1, rows, seeded)
         return tokens, broken
 
+    def _token_bytes(self) -> int:
+        return 5 * self.sites.widest * self.sites.model.dtype.itemsize + self._cache_bytes()
+
     def _cache_bytes(self) -> int:
         """Of one token's keys and values, in all layers."""
-        config: Any = self.sites.model.config.get_text_config()
-        share = (getattr(config, "num_key_value_heads", None) or 1) / (getattr(config, "num_attention_heads", 0) or 1)
-        width = self.sites["hook_embed"].width * (share if hasattr(config, "num_key_value_heads") else 1)
+        config = self.sites.model.config.get_text_config()
+        shared = getattr(config, "num_key_value_heads", None)
+        width = self.sites["hook_embed"].width * (shared / config.num_attention_heads if shared else 1)
         return int(2 * width * len(self.sites.blocks) * self.sites.model.dtype.itemsize)
 
 

@@ -9,7 +9,7 @@ Then for each arm, only the tokens from the edit on run through the remaining la
 keys and values, and the tokens that are read finish the pass alone.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,15 +19,15 @@ from torch import Tensor
 
 from defeater.backends.hooks import Stop
 from defeater.backends.interface import Activations, Arm
-from defeater.backends.language.attention import Attention, Rows, Segment, Tags, rows_of
-from defeater.backends.language.forest import Forest
+from defeater.backends.language.attention import Attention, Segment, Segments
+from defeater.backends.language.forest import Forest, sent
 from defeater.backends.language.path import Chooser, Outputs
+from defeater.backends.language.rows import ENDLESS, Rows, Tags, rows_of
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.stack import Stack
 from defeater.backends.language.visits import Recorder, Visit, editing, shape, stop
 
 Context = dict[int, list[Segment]]  # by layer
-Segments = Callable[[int, Segment], Sequence[Segment]]
 
 
 class SplitPath:
@@ -80,13 +80,10 @@ class Shared:
         assert states is not None
         tokens = choose(torch.cat(list(stack.tiles(states)), -1)[:, :, None].float(), 0)
 
-        order = torch.arange(len(arms) * items * copies, device=stack.device)
-        take = order.view(len(arms), items, copies).transpose(0, 1).flatten()
-        back, owners = take.argsort(), forest.reads.repeat(copies)
         later = np.arange(steps) + np.zeros((items, 1), int)
-        tags = Tags(later + len(forest.nodes), np.full_like(later, np.iinfo(int).max), later + forest.lengths[:, None])
-        lengths = torch.from_numpy(forest.lengths.repeat(copies)).to(stack.device)[None]
-        visits = editing(stack.sites, forest, arms, owners, sampled=True)
+        tags = Tags(later + len(forest.nodes), np.full_like(later, ENDLESS), later + forest.lengths[:, None])
+        lengths = sent(forest.lengths.repeat(copies), stack.device)[None]
+        visits = editing(stack.sites, forest, arms, forest.reads.repeat(copies), sampled=True)
         grown: dict[int, list[Tensor]] = {}
         logits = states.new_empty((len(arms), items, copies, stack.sites.vocabulary), dtype=torch.float32)
 
@@ -100,8 +97,7 @@ class Shared:
         for step in range(steps - 1):
             if tokens is None:
                 return
-            now = Tags(tags.nodes[:, step, None], tags.ends[:, step, None], tags.positions[:, step, None])
-            mixing = Attention(Rows(now, len(order), take, back), partial(extended, step, tags.first(step + 1)))
+            mixing = Attention(Rows(tags[step : step + 1], tokens.numel()), partial(extended, step, tags[: step + 1]))
             states = stack.run(tokens.reshape(len(arms), -1).to(stack.device), lengths + step, mixing, visits)
             assert states is not None
             start = 0
@@ -123,7 +119,7 @@ class Shared:
 
         def kept(layer: int, own: Segment) -> list[Segment]:
             if layer in self.layers:
-                self.keys[layer] = own
+                self.keys[layer] = own.compact()
             if layer == self.layers.stop - 1 >= deepest:
                 raise Stop
             return [own]
@@ -134,7 +130,7 @@ class Shared:
         first = np.max([cut.first for cut in self.cuts.values()], 0)
         if (first > forest.starts[:-1]).any() and max(deepest, 0) < self.layers.stop:
             nodes = np.flatnonzero(forest.nodes < np.maximum(first, forest.starts[:-1] + 1)[forest.owners])
-            self._pass(nodes, 1, kept, [], deepest, self.hidden[deepest][:, nodes] if stages else None)
+            self._pass(nodes, 1, kept, [], deepest, _at(self.hidden[deepest], nodes) if stages else None)
 
     def _context(self, cut: Cut) -> Context:
         """The unsteered keys and values that an arm sees: the prefix, and below the edit the whole prompt."""
@@ -146,7 +142,7 @@ class Shared:
             elif longest:
                 if tags not in hidden:
                     ends = tags.ends * (tags.nodes < cut.first[:, None])
-                    hidden[tags] = Tags(tags.nodes, ends, tags.positions).first(longest)
+                    hidden[tags] = Tags(tags.nodes, ends, tags.positions)[:longest]
                 context[layer] = [Segment(keys[:, :, :longest], values[:, :, :longest], hidden[tags])]
         return context
 
@@ -159,22 +155,22 @@ class Shared:
         thins = 0 < len(reads) < 0.7 * len(cut.nodes) and all(stack.sites[site].order <= entry for site, _ in visits)
 
         def joined(layer: int, own: Segment) -> list[Segment]:
-            segments = [*context.get(layer, ()), own]
-            if self.sampling or (thins and layer == last):
-                context[layer] = segments
+            if not (self.sampling or (thins and layer == last)):
+                return [*context.get(layer, ()), own]
+            context[layer].append(own.compact())
             if thins and layer == last:
                 raise Stop
-            return segments
+            return context[layer]
 
         entering: dict[int, Tensor] = {}
         if thins:
             visits.append((stack.boundaries[last], partial(_keep, entering, last)))
-        hidden = None if cut.stage < 0 else self.hidden[cut.stage][:, cut.nodes].repeat(len(arms), 1, 1)
+        hidden = None if cut.stage < 0 else _at(self.hidden[cut.stage], cut.nodes).repeat(len(arms), 1, 1)
         states = self._pass(cut.nodes, len(arms), joined, visits, cut.stage, hidden)
         if thins:
-            hidden = entering[last][:, reads]
+            hidden = _at(entering[last], reads)
             return self._pass(forest.reads, len(arms), lambda layer, _: context[layer], [], last, hidden), context
-        return None if states is None else states[:, reads], context
+        return None if states is None else _at(states, reads), context
 
     def _pass(
         self,
@@ -186,10 +182,14 @@ class Shared:
         hidden: Tensor | None = None,
     ) -> Tensor | None:
         forest, device = self.forest, self.stack.device
-        ids, positions = (torch.from_numpy(one[nodes]).to(device)[None] for one in (forest.ids, forest.positions))
+        ids, positions = (sent(one[nodes], device)[None] for one in (forest.ids, forest.positions))
         mixing = Attention(rows_of(forest, nodes, arms, device, self.sampling), segments)
         return self.stack.run(ids.expand(arms, -1), positions, mixing, visits, start, hidden)
 
 
 def _keep(store: dict[int, Tensor], boundary: int, seen: Tensor, _: Tensor) -> None:
     store[boundary] = seen
+
+
+def _at(states: Tensor, tokens: np.ndarray) -> Tensor:
+    return states.index_select(1, sent(tokens, states.device))

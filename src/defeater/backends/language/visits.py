@@ -11,7 +11,7 @@ from torch import Tensor
 from defeater.backends.displacement import displacement
 from defeater.backends.hooks import Stop, Visitor
 from defeater.backends.interface import Activations, Add, Arm, Clamp, Edit, Latents
-from defeater.backends.language.forest import Forest
+from defeater.backends.language.forest import Forest, sent
 from defeater.backends.language.sites import Sites
 
 Visit = tuple[str, Visitor]
@@ -67,7 +67,7 @@ def _edit(
     deltas: Callable[[Tensor], Tensor], arms: int, where: np.ndarray, in_place: bool, seen: Tensor, target: Tensor
 ) -> Tensor:
     changed = target if in_place else target.clone(memory_format=torch.contiguous_format)
-    tokens, index = changed.view(arms, -1, changed.shape[-1]), torch.from_numpy(where).to(target.device)
+    tokens, index = changed.view(arms, -1, changed.shape[-1]), sent(where, target.device)
     before = tokens[:, index]
     after = before.float() + deltas(before if seen is target else seen.reshape(tokens.shape)[:, index])
     # A norm layer turns a vector whose square overflows into zeros, which would earn an ordinary score.
