@@ -38,7 +38,7 @@ class Scale:
 
     def anchor(self, value: float) -> str:
         """How a label at that value stays inside the chart."""
-        return "start" if self.share(value) < 0.15 else "end" if self.share(value) > 0.85 else "middle"
+        return "start" if self.share(value) < 0.1 else "end" if self.share(value) > 0.8 else "middle"
 
     def allowed(self, needs: str, threshold: float) -> tuple[float, float] | None:
         """The stretch that satisfies a finding, read from the first comparison in what it needs."""
