@@ -63,10 +63,10 @@ def save_model(folder, wiring="through V", seed=0):
 
 
 def plane(angle, other=N):
-    """Four latents that span U and another coordinate, turned by `angle` degrees."""
+    """Four latents that span U and another coordinate, turned by `angle` degrees. K is left unread."""
     cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
     rows = torch.stack([cos * AXES[U] + sin * AXES[other], cos * AXES[other] - sin * AXES[U]])
-    return torch.cat([rows, -rows]), torch.cat([rows, -rows]), [U, other]
+    return torch.cat([rows, -rows]), torch.cat([rows, -rows]), [U, K, other]
 
 
 def children():

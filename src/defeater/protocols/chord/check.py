@@ -12,7 +12,7 @@ from defeater.progress import log
 from defeater.protocols.bench import Bench
 from defeater.protocols.chord import family, plan
 from defeater.protocols.chord.evidence import facets
-from defeater.protocols.chord.family import Member
+from defeater.protocols.chord.family import Member, Ready
 from defeater.protocols.chord.readouts import OUTCOME, damage
 from defeater.protocols.chord.stored import reference_halves
 from defeater.protocols.steering.design import units
@@ -42,9 +42,10 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> ChordStu
     refuse_overlap(items | {"irrelevant": idle})
 
     benches = [bench, *map(bench.on, list(study.models())[1:])]
-    study = bench.study = _resolved(study, benches)
-    members = family.members(bench)
-    _check_family(bench, members)
+    ready = family.from_files(bench)
+    study = _resolved(study, benches, ready)
+    members = family.members(study, ready)
+    _check_family(bench, members, ready)
     _check_grains(study, members)
     _check_items(study, benches, items, idle)
     if binding:
@@ -54,16 +55,15 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> ChordStu
     return study
 
 
-def _resolved(study: ChordStudy, benches: Sequence[Bench]) -> ChordStudy:
+def _resolved(study: ChordStudy, benches: Sequence[Bench], ready: Ready) -> ChordStudy:
     """The study with canonical sites, each SAE file being known to fit its own."""
 
     def site(name: str, field: str, sae_field: str = "", model: int = 0) -> str:
         backend = benches[model].backend
         with blaming(field=field):
             name = backend.resolve(name)
-            if sae_field not in benches[0].pins:
+            if (sae := ready.get(sae_field)) is None:
                 return name
-            sae = benches[0].read_sae(sae_field)
             if sae.d_in != (width := backend.width(name)):
                 cause = f"the SAE reads {sae.d_in} coordinates, and {name} has {width}"
                 raise InputError(cause, "Name an SAE that was trained at this site of this model.")
@@ -73,7 +73,7 @@ def _resolved(study: ChordStudy, benches: Sequence[Bench]) -> ChordStudy:
         return section.model_copy(update=changes)
 
     own, kin = site(study.unit.site, "unit.site", "sae"), study.family
-    ready = {f"family.saes[{number}]": sae for number, sae in enumerate(kin.saes)}
+    files = {f"family.saes[{number}]": sae for number, sae in enumerate(kin.saes)}
     others = {f"family.models[{number}]": other for number, other in enumerate(kin.models)}
     return moved(
         study,
@@ -87,7 +87,7 @@ def _resolved(study: ChordStudy, benches: Sequence[Bench]) -> ChordStudy:
         family=moved(
             kin,
             sites=tuple(site(name, "family.sites") for name in kin.sites),
-            saes=tuple(moved(sae, site=site(sae.site, field, field)) for field, sae in ready.items()),
+            saes=tuple(moved(sae, site=site(sae.site, field, field)) for field, sae in files.items()),
             models=tuple(
                 moved(other, site=site(other.site, field, f"{field}.sae", model))
                 for model, (field, other) in enumerate(others.items(), 1)
@@ -96,7 +96,7 @@ def _resolved(study: ChordStudy, benches: Sequence[Bench]) -> ChordStudy:
     )
 
 
-def _check_family(bench: Bench, members: Sequence[Member]) -> None:
+def _check_family(bench: Bench, members: Sequence[Member], ready: Ready) -> None:
     """A copy would agree with its original, and pass for a replication."""
     seen: dict[object, str] = {}
     for field in bench.study.models():
@@ -112,7 +112,7 @@ def _check_family(bench: Bench, members: Sequence[Member]) -> None:
                 raise InputError(cause, "Choose a larger width.", field="family.widths")
             continue
         # Sorted, so that reordering the latents does not disguise a copy.
-        rows = np.unique(bench.read_sae(member.origin).directions.numpy(), axis=0)
+        rows = np.sort(ready[member.origin].directions.numpy(), axis=0)
         if (
             first := seen.setdefault((member.model, member.site, hash(rows.tobytes())), member.origin)
         ) != member.origin:

@@ -40,8 +40,9 @@ def _conduct(session: Session, stored: Stored) -> None:
         return
 
     sessions = [session, *(Session(record, session.bench.on(field)) for field in list(study.models())[1:])]
-    members = family.members(session.bench)
-    saes = family.obtain(sessions, members)
+    ready = family.from_files(session.bench)
+    members = family.members(study, ready)
+    saes = family.obtain(sessions, members, ready)
     record.step("load", lambda: _survey(session, saes[0], study.unit.site))
     stored.check_load()
     record.step("units", lambda: discover(sessions, members, saes).model_dump(mode="json"))

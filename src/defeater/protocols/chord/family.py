@@ -1,7 +1,7 @@
 """Which SAEs a chord study has, and getting hold of them."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from defeater.errors import InputError
 from defeater.protocols.bench import Bench
@@ -13,6 +13,8 @@ from defeater.study.section import Section
 if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
 
+Ready = Mapping[str, "Dictionary"]  # the SAEs that come from files, by field
+
 
 class Member(Section):
     model: int  # its place among the study's models; 0 is the study's own
@@ -22,9 +24,12 @@ class Member(Section):
     origin: Recipe | str  # a recipe, or the field that names its file
 
 
-def members(bench: Bench) -> list[Member]:
+def from_files(bench: Bench) -> Ready:
+    return {field: bench.read_sae(field) for field in bench.study.saes() if field in bench.pins}
+
+
+def members(study: ChordStudy, ready: Ready) -> list[Member]:
     """The reference SAE first. The study's sites must be resolved."""
-    study = cast(ChordStudy, bench.study)
     family, site, recipe, specs = study.family, study.unit.site, study.sae.train, study.saes()
     found: list[Member] = []
 
@@ -39,7 +44,7 @@ def members(bench: Bench) -> list[Member]:
         if own := specs[field].train:
             found.append(Member(model=model, site=site, width=own.width, seed=own.seed, origin=own))
             return
-        width = bench.read_sae(field).width
+        width = ready[field].width
         taken = [member.seed for member in found if (member.model, member.site, member.width) == (model, site, width)]
         found.append(Member(model=model, site=site, width=width, seed=max(taken, default=-1) + 1, origin=field))
 
@@ -79,11 +84,11 @@ def is_wider(member: Member, reference: Member) -> bool:
     return (member.model, member.site) == (reference.model, reference.site) and member.width > reference.width
 
 
-def obtain(sessions: Sequence[Session], family: Sequence[Member]) -> "list[Dictionary]":
-    """Load the files, and train the rest from one pass over each model."""
+def obtain(sessions: Sequence[Session], family: Sequence[Member], ready: Ready) -> "list[Dictionary]":
+    """Those that are not ready are trained, from one pass over each model."""
     record = sessions[0].record
     task_items = record.items("training") or record.items("discovery")
-    saes = {member: sessions[0].bench.read_sae(member.origin) for member in family if isinstance(member.origin, str)}
+    saes = {member: ready[member.origin] for member in family if isinstance(member.origin, str)}
     for model, session in enumerate(sessions):
         if wanted := {m: (m.site, m.origin) for m in family if m.model == model and isinstance(m.origin, Recipe)}:
             trained = session.train_members(list(wanted.values()), f"saes-{model}", task_items=task_items)

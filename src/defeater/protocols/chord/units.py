@@ -110,7 +110,7 @@ class Searcher:
 
     def find(self, values: np.ndarray, count: int, rank: int) -> Found | None:
         selected = self.select(values, count)
-        return selected and self.fit(selected.latents, selected.weights, rank)
+        return self.fit(selected.latents, selected.weights, rank) if selected else None
 
     def match(self, latent: np.ndarray, sign: float) -> Found | None:
         """The latent that fires most like one of another SAE, given as `[item, 1]`."""
