@@ -38,7 +38,9 @@ class Prepared(LanguageModel):
     def __init__(self, rows: int, context: int, device: str, **shape) -> None:
         torch.manual_seed(0)
         with torch.device(device):
-            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).eval()
+            model = transformers.GPT2LMHeadModel(
+                transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **shape)
+            ).eval()
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         super().__init__(model.to(dtype), transformers.PreTrainedTokenizerFast(tokenizer_object=words))

@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -270,3 +271,21 @@ def test_a_file_that_holds_code_is_refused_and_the_code_does_not_run(tmp_path, m
     with pytest.raises(InputError, match="would run code"):
         load_sae(name)
     assert not Path("ran").exists()
+
+
+def test_a_hub_id_and_subfolder_fetch_only_that_sae(tmp_path, monkeypatch):
+    repository = {
+        f"layer_{layer}/width_16k/average_l0_9/params.npz": LENS | {"threshold": torch.ones(12)} for layer in (1, 12)
+    }
+    written(tmp_path, repository)
+    info, fetched = (
+        SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=name) for name in repository]),
+        set(),
+    )
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: fetched.add(name) or tmp_path / name)
+
+    sae = load_sae("owner/gemma-scope-2b-pt-res", subfolder="layer_1")
+
+    assert fetched == {"layer_1/width_16k/average_l0_9/params.npz"}
+    assert sae.conventions.site == "blocks.1.hook_resid_post"

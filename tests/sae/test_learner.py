@@ -64,15 +64,16 @@ def test_the_gradients_are_autograds(device, architecture):
     assert len(code.values) == 3 * 256
 
 
-def test_the_dense_products_equal_the_sparse_ones():
+@pytest.mark.parametrize("across_rows", [False, True])
+def test_the_dense_products_equal_the_sparse_ones(across_rows):
     # Small whole numbers, which bfloat16 holds exactly. The bias leaves no ties among the winners.
     generator = torch.Generator().manual_seed(0)
     x, encoder = torch.randint(-1, 2, (6, 3), generator=generator), torch.randint(-1, 2, (8, 3), generator=generator)
 
     def products(kind):
         rows, latents = kind.operand(x.float()), kind.operand(encoder.float())
-        code = kind(rows, encoder.float(), torch.arange(8) / 8, 2, False)
-        return code.decode(latents), *code.collect(code.dots(rows, latents), rows), code.cut_off()
+        code = kind(rows, encoder.float(), torch.arange(8) / 8, 2, across_rows)
+        return code.decode(latents), *code.collect(code.dots(rows, latents), rows)
 
     torch.testing.assert_close(products(kernels.DenseCode), products(kernels.SparseCode))
 
@@ -91,7 +92,7 @@ def test_the_integer_screen_loses_almost_nothing_and_values_stay_exact(monkeypat
     latents = code.decode(torch.eye(512))
     torch.testing.assert_close(latents[latents > 0], exact[latents > 0])
     assert latents.sum() > 0.999 * best.sum()
-    assert code.cut_off() == pytest.approx(float(best.min()), rel=0.02)
+    assert not across_rows or code.cut_off() == pytest.approx(float(best.min()), rel=0.02)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -186,7 +186,16 @@ def test_finished_work_is_reused_and_never_overwritten(lm, corpus, tmp_path, mon
     for change in ({"steps": 41, "corpus": corpus}, {}, {"corpus": corpus, "task": ["The dog"]}):
         with pytest.raises(InputError, match="another model, recipe or text"):
             small(lm, tmp_path, **change)
+    with pytest.raises(InputError, match="another model"):
+        small(LanguageModel(tiny.model(seed=1), tiny.tokenizer()), tmp_path, corpus=corpus)
     assert weights(first) == before
+
+
+def test_a_second_run_on_the_same_sae_is_refused(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(Learner, "step", lambda *_: small(lm, tmp_path))
+
+    with pytest.raises(InputError, match="another process"):
+        small(lm, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +207,7 @@ def test_finished_work_is_reused_and_never_overwritten(lm, corpus, tmp_path, mon
         ({"sites": "transformer.h.9"}, "no site"),
         ({"sites": []}, "no site is given"),
         ({"seeds": [1, 1]}, "twice"),
+        ({"widths": [10**10]}, "GB of memory"),
         ({"context": 512}, "overrun"),
         ({"corpus": "absent.txt"}, "no such file"),
         ({"corpus": "latin.txt"}, "not UTF-8"),

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from defeater.backends.batching import free_bytes
 from defeater.backends.hooks import twin, visiting
 from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.progress import log
-from defeater.sae.family import Fill
+from defeater.sae.family import Fill, Member
 from defeater.study.corpus import Diet, is_held_out
 from defeater.study.item import Item
 from defeater.study.sae import Recipe
@@ -188,6 +189,20 @@ class PictureFeed:
         first = _FIRST_NOISE_SEED * (1 + self._recipe.data_seed % 2**30) + number * seeds
         for trace in self._model.trace(items, self._sites, self._positions, range(first, first + seeds)):
             yield trace.activations
+
+
+def refuse_too_large(members: Sequence[Member], checking: Sequence[Tensor]) -> None:
+    """Before the model's pass, which may take hours. `checking` gives each site's width and device."""
+    widths, recipe = [site.shape[1] for site in checking], members[0].recipe
+    matrices = [member.recipe.width * widths[member.site] for member in members]
+    step = max(member.recipe.batch * (member.recipe.width + 4 * widths[member.site]) for member in members)
+    # Two matrices with two moments each, and the gradients of the one SAE whose step it is.
+    needed = 4 * (6 * sum(matrices) + 2 * max(matrices) + step + recipe.tokens // recipe.fills * sum(widths))
+    if needed > (free := sum(map(free_bytes, {site.device for site in checking}))):
+        raise InputError(
+            f"training needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free",
+            "Lower `width`, `batch` or `buffer`, or train fewer SAEs at a time.",
+        )
 
 
 def _gathered(parts: Iterator[list[Tensor]], positions: int) -> list[Tensor]:

@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
+
+from filelock import FileLock, Timeout
 
 from defeater.backends.interface import Backend
 from defeater.errors import InputError
 from defeater.progress import task
-from defeater.record.files import inside, json_bytes, sha256, write
+from defeater.record.files import inside, json_bytes, sha256, staged, write
 from defeater.study.corpus import Diet, is_held_out
 from defeater.study.item import Item
+from defeater.study.load import validated
 from defeater.study.positions import Positions
 from defeater.study.sae import Recipe
 
@@ -41,6 +45,14 @@ class Trained:
         return read_sae(self.folder, SAE_FILES, source=str(self.folder))
 
 
+@dataclass(frozen=True)
+class _Order:
+    site: str
+    recipe: Recipe
+    home: Path
+    origin: bytes  # all that decides its weights
+
+
 def train_family(
     backend: Backend, recipes: Sequence[Recipe], sites: Sequence[str], folder: Path, **options: Any
 ) -> list[Trained]:
@@ -54,6 +66,7 @@ def train_members(
     folder: Path,
     *,
     model: str,
+    weights: str = "",
     task_items: Sequence[Item] = (),
     held_out: AbstractSet[str] = frozenset(),
     base: Path = Path(),
@@ -61,9 +74,11 @@ def train_members(
 ) -> list[Trained]:
     """One SAE for each (site, recipe), each in a folder of its own. A second call resumes, or reuses what is done.
 
-    `model` is the name written into the files, and `held_out` the fingerprints of prompts that must not be trained on.
+    `model` is the name written into the files. `weights` is a hash that tells that model from others of its name.
+    `held_out` has the fingerprints of prompts that must not be trained on.
     `positions` is for pictures: a region of the grid, or some of the steps.
     """
+    from defeater.sae.formats.stored import read_config
     from defeater.sae.quality import Quality
 
     members = [(backend.resolve(site), recipe) for site, recipe in members]
@@ -76,64 +91,73 @@ def train_members(
         )
     task_items = [item for item in task_items if not is_held_out(item.prompt, held_out)]
     diet = Diet(members[0][1], task_items, held_out, base, positions)
-    data = sha256(json.dumps([diet.identity(), backend.dtype, getattr(backend, "start", None)]).encode())
-    origins = [
-        json_bytes({"model": model, "site": site, "recipe": recipe.model_dump(exclude={"corpus"}), "data": data})
-        for site, recipe in members
-    ]
-    for home, origin in zip(homes, origins, strict=True):
-        _refuse_to_overwrite(home, origin)
+    data = sha256(json.dumps([diet.identity(), weights, backend.dtype, getattr(backend, "start", None)]).encode())
+    orders = []
+    for home, (site, recipe) in zip(homes, members, strict=True):
+        origin = {"model": model, "site": site, "recipe": recipe.model_dump(exclude={"corpus"}), "data": data}
+        orders.append(_Order(site, recipe, home, json_bytes(origin)))
+        _refuse_to_overwrite(orders[-1])
 
-    if left := [index for index, home in enumerate(homes) if not (home / _QUALITY).is_file()]:
-        wanted = [(*members[index], homes[index], origins[index]) for index in left]
-        _train(backend, wanted, model, diet)
+    if left := [order for order in orders if not (order.home / _QUALITY).is_file()]:
+        _train(backend, left, model, diet)
     return [
-        Trained(home, site, recipe, Quality.model_validate_json((home / _QUALITY).read_bytes()))
-        for home, (site, recipe) in zip(homes, members, strict=True)
+        Trained(order.home, order.site, order.recipe, validated(Quality, read_config(order.home / _QUALITY)))
+        for order in orders
     ]
 
 
-def _train(backend: Backend, wanted: Sequence[tuple[str, Recipe, Path, bytes]], model: str, diet: Diet) -> None:
-    from defeater.backends.feed import PictureFeed, TextFeed
+def _train(backend: Backend, orders: Sequence[_Order], model: str, diet: Diet) -> None:
+    from defeater.backends.feed import PictureFeed, TextFeed, refuse_too_large
     from defeater.sae import family
     from defeater.sae.dictionary import Conventions
-    from defeater.sae.formats import saelens
     from defeater.sae.quality import Assessor
 
-    sites = list(dict.fromkeys(site for site, *_ in wanted))
-    kind = TextFeed if hasattr(backend, "sample_corpus") else PictureFeed
-    feed = kind(cast(Any, backend), sites, diet)
-    loss = feed.loss if isinstance(feed, TextFeed) else None
-    checking = zip(sites, feed.checking(), strict=True)
-    assessors = [Assessor(site, rows, backend.has_outliers, loss) for site, rows in checking]
+    sites = list(dict.fromkeys(order.site for order in orders))
+    feed = (TextFeed if hasattr(backend, "sample_corpus") else PictureFeed)(cast(Any, backend), sites, diet)
+    loss, checking = feed.loss if isinstance(feed, TextFeed) else None, feed.checking()
+    assessors = [Assessor(site, rows, backend.has_outliers, loss) for site, rows in zip(sites, checking, strict=True)]
+    members = [family.Member(sites.index(order.site), order.recipe, order.home / _CHECKPOINT) for order in orders]
+    refuse_too_large(members, checking)
 
-    members = [family.Member(sites.index(site), recipe, home / _CHECKPOINT) for site, recipe, home, _ in wanted]
-    for _, _, home, origin in wanted:
-        write(home / _ORIGIN, origin)
-    label = f"Training {len(wanted)} SAEs" if len(wanted) > 1 else "Training the SAE"
-    with task(label, sum(member.recipe.steps for member in members)) as advance:
-        learners = family.train(members, feed.fills, advance)
+    with ExitStack() as locks:
+        for order in orders:
+            locks.enter_context(_claim(order))
+        label = f"Training {len(orders)} SAEs" if len(orders) > 1 else "Training the SAE"
+        with task(label, sum(order.recipe.steps for order in orders)) as advance:
+            learners = family.train(members, feed.fills, advance)
 
-    with task("Measuring reconstruction", len(wanted)) as advance:
-        for (site, _, home, _), member, learner in zip(wanted, members, learners, strict=True):
-            path = site.removesuffix(":update")
-            conventions = Conventions(
-                "saelens",
-                "topk",
-                site=path,
-                view="output" if path == site else "update",
-                start_token=feed.start_token,
-                context=feed.context,
-                model=model,
-            )
-            sae = learner.dictionary(conventions)
-            quality = assessors[member.site].assess(sae, learner.dead_share())
-            for name, content in saelens.write(sae).items():
-                write(home / name, content)
-            # Written last, because it is what marks the SAE as done.
-            write(home / _QUALITY, json_bytes(quality.model_dump()))
-            member.checkpoint.unlink(missing_ok=True)
-            advance(1)
+        known = Conventions("saelens", "topk", start_token=feed.start_token, context=feed.context, model=model)
+        with task("Measuring reconstruction", len(orders)) as advance:
+            for order, member, learner in zip(orders, members, learners, strict=True):
+                path = order.site.removesuffix(":update")
+                sae = learner.dictionary(replace(known, site=path, view="output" if path == order.site else "update"))
+                _finish(order.home, sae, assessors[member.site].assess(sae, learner.dead_share()))
+                advance(1)
+
+
+@contextmanager
+def _claim(order: _Order) -> Iterator[None]:
+    """Keep other processes out of an SAE's folder, and say there what is being trained."""
+    order.home.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(order.home.with_name(f".{order.home.name}.lock"), timeout=0).acquire()
+    except Timeout:
+        raise InputError("another process is training this SAE", "Wait for it, or stop it.", order.home) from None
+    with held:
+        _refuse_to_overwrite(order)
+        write(order.home / _ORIGIN, order.origin)
+        yield
+
+
+def _finish(home: Path, sae: "Dictionary", quality: "Quality") -> None:
+    from defeater.sae.formats import saelens
+
+    for name, content in saelens.write(sae).items():
+        write(home / name, content)
+    # Written last, because it is what marks the SAE as done.
+    write(home / _QUALITY, json_bytes(quality.model_dump()))
+    (home / _CHECKPOINT).unlink(missing_ok=True)
+    staged(home / _CHECKPOINT).unlink(missing_ok=True)
 
 
 def _name(site: str, recipe: Recipe) -> str:
@@ -141,8 +165,9 @@ def _name(site: str, recipe: Recipe) -> str:
     return f"{place}-{recipe.architecture}-k{recipe.k}-width{recipe.width}-seed{recipe.seed}"
 
 
-def _refuse_to_overwrite(home: Path, origin: bytes) -> None:
-    if (home / _ORIGIN).is_file() and (home / _ORIGIN).read_bytes() == origin:
+def _refuse_to_overwrite(order: _Order) -> None:
+    home = order.home
+    if (home / _ORIGIN).is_file() and (home / _ORIGIN).read_bytes() == order.origin:
         return
     if any((home / name).exists() for name in (*SAE_FILES, _QUALITY, _CHECKPOINT)):
         raise InputError(

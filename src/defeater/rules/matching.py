@@ -6,6 +6,7 @@ is all that two layers or two models have in common. No table of all pairs is ev
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from scipy import linalg, sparse
@@ -13,7 +14,7 @@ from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from defeater.errors import InputError
 
-Codes = np.ndarray | sparse.sparray
+Codes: TypeAlias = np.ndarray | sparse.sparray
 UNMATCHED = -1
 
 _PAIRS_AT_ONCE = 2**23
@@ -84,7 +85,7 @@ def splits(parents: Codes, wider: Codes, containment: float = 0.8, min_firings: 
     firings = wider.sum(0)
     candidates = np.flatnonzero((best != UNMATCHED) & (firings >= min_firings))
     shares = np.zeros(len(firings))
-    shares[candidates] = [_shared(wider, child, parents, best[child]) / firings[child] for child in candidates]
+    shares[candidates] = [_shared(wider, int(child), parents, best[child]) / firings[child] for child in candidates]
     kept = candidates[shares[candidates] >= containment]
     kept = kept[np.lexsort((-firings[kept], best[kept]))]
     families = np.split(kept, np.searchsorted(best[kept], np.arange(1, parents.shape[1])))

@@ -62,8 +62,8 @@ class Dictionary:
 
     @property
     def rows_at_once(self) -> int:
-        """How many rows to encode in one call, for their latents to take about 16 MB."""
-        return max(64, 2**22 // self.width)
+        """How many rows to encode in one call, for latents and sums to take about 16 MB."""
+        return max(64, 2**22 // (self.width + 8 * self.d_in))
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name in _TENSORS if (tensor := getattr(self, name)) is not None}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, linear
 
 _GROUP = 16
-_CACHED_SCORES = 2**21  # a block of this many scores is ranked while it is still in the processor's cache
+_BLOCK = 512  # rows that are worked on together, while they are still in the processor's cache
 _WORTH_QUANTISING = 2**28  # multiplications
 
 
@@ -40,23 +40,26 @@ class SparseCode:
 
     def __init__(self, x: Tensor, encoder: Tensor, bias: Tensor, k: int, across_rows: bool) -> None:
         width = len(encoder)
-        block = len(x) if across_rows else max(64, _CACHED_SCORES // width)
+        block = len(x) if across_rows else _BLOCK
         score = _Screen(x, encoder, bias)
-        flats, self._ranked = [], []
+        flats = []
         for at in range(0, len(x), block):
             scores = score(slice(at, at + block))
             flats.append(at * width + (won := winners(scores, k, across_rows)))
-            self._ranked.append(scores.take(won))
+            if across_rows:
+                self._lowest = scores.take(won).min()
         flat = torch.cat(flats)
-        self._rows, self.latents = flat // width, flat % width
-        self._row_starts = torch.searchsorted(self._rows, torch.arange(len(x)))
-        by_latent, self._order = self.latents.sort(stable=True)
-        self._latent_starts = torch.searchsorted(by_latent, torch.arange(width))
+        rows, self.latents = flat // width, flat % width
+        self._row_starts = torch.searchsorted(rows, torch.arange(len(x)))
+        # In order of latent, the larger matrix is read once from end to end.
+        self._sorted_latents, self._order = self.latents.sort(stable=True)
+        self._sorted_rows = rows[self._order]
+        self._latent_starts = torch.searchsorted(self._sorted_latents, torch.arange(width))
         self.values = (self.dots(x, encoder) + bias[self.latents]).relu()
 
     def cut_off(self) -> Tensor:
-        """The lowest score that won. The lowest exact value would be too low, by the screen's largest error."""
-        return torch.cat(self._ranked).min().relu()
+        """The lowest score that won across rows. The lowest exact value would be too low, by the screen's error."""
+        return self._lowest.relu()
 
     @staticmethod
     def operand(matrix: Tensor) -> Tensor:
@@ -65,14 +68,15 @@ class SparseCode:
     def dots(self, by_row: Tensor, by_latent: Tensor) -> Tensor:
         """`by_row @ by_latent.T`, at the active pairs."""
         backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
-        return backward(by_row, by_latent, self.latents, self._row_starts, self._rows, 0)
+        dots = backward(by_latent, by_row, self._sorted_rows, self._latent_starts, self._sorted_latents, 0)
+        return torch.empty_like(dots).scatter_(0, self._order, dots)
 
     def decode(self, by_latent: Tensor) -> Tensor:
         return embedding_bag(self.latents, by_latent, self._row_starts, mode="sum", per_sample_weights=self.values)
 
     def collect(self, values: Tensor, by_row: Tensor) -> tuple[Tensor, Tensor]:
         """For each latent, the sum of its rows weighted by `values`, and the sum of those weights."""
-        rows, weights = self._rows[self._order], values[self._order]
+        rows, weights = self._sorted_rows, values[self._order]
         sums = embedding_bag(rows, by_row, self._latent_starts, mode="sum", per_sample_weights=weights)
         return sums, torch.bincount(self.latents, values, len(sums))
 
@@ -87,11 +91,15 @@ class _Screen:
             return
         # Eight bits by seven: AVX2 adds pairs of products in 16 bits, which a full eight by eight would overflow.
         steps = _extent(x, 0) / 127
-        weights = encoder * steps
-        self._scales = _extent(weights, 1) / 63
-        weights = weights.div_(self._scales[:, None]).round_().to(torch.int8)
+        weights = torch.empty_like(encoder, dtype=torch.int8)
+        self._scales, sums = torch.empty_like(bias), torch.empty_like(bias)
+        for at in range(0, len(encoder), _BLOCK):
+            block = encoder[(some := slice(at, at + _BLOCK))] * steps
+            self._scales[some] = _extent(block, 1) / 63
+            weights[some] = block.div_(self._scales[some, None]).round_()
+            sums[some] = block.sum(1)
         self._x = (x / steps).add_(128.5).to(torch.uint8)
-        self._bias = bias - 128 * self._scales * weights.sum(1, dtype=torch.int32)
+        self._bias = bias - 128 * self._scales * sums
         self._encoder = torch.ops.onednn.qlinear_prepack(weights, list(x.shape))
 
     def __call__(self, rows: slice) -> Tensor:

@@ -80,7 +80,7 @@ class Learner:
 
     def _learn(self, batch: Tensor) -> Tensor:
         state = self._state
-        error, gradients, code = self.gradients((batch - state["mean"]) / state["scale"])
+        error, gradients, code = self.gradients((batch - state["mean"]).div_(state["scale"]))
         steps = state["steps_done"].add_(1)
         self._descend(gradients)
         state["directions"].div_(state["directions"].norm(dim=1, keepdim=True))

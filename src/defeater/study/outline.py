@@ -51,13 +51,14 @@ class Outline(Study):
     claim: str = ""
     feature: Sketch = Sketch()
     unit: _Unit | None = None  # a chord's counterpart of `feature`
+    labels: _Unit | None = None  # an audit's
     steer: _Steer = _Steer()
     metric: Metric | None = None
     items: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def site(self) -> str | None:
-        return (self.unit or self.feature).site
+        return (self.unit or self.labels or self.feature).site
 
     @property
     def positions(self) -> Positions | None:

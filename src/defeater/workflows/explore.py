@@ -102,6 +102,8 @@ def _question(outline: Outline, evidence: dict[str, Any], latents: Sequence[int]
         return None, list(validated(Sketch, {"latents": latents or outline.feature.latents}).latents)
     default: dict[str, Any] = {}
     if not evidence.keys() & {"words", "pairs", "variable", "score"}:
+        if outline.kind == "audit":
+            raise InputError("an audit has no one feature to show", "Give `words`, `pairs`, `variable` or `latents`.")
         own = outline.feature.select
         default = own.model_dump() if own else {"variable": "level"} if outline.kind == "chord" else {"score": True}
     return validated(Selection, default | evidence), []
@@ -149,7 +151,7 @@ def _look(
         "unexplained": unexplained if unexplained < float("inf") else None,
         "candidates": tuple(candidates),
         "promoted": promoted_tokens(backend, sae, view, [one.latent for one in candidates], items),
-        "paste": "" if outline.kind == "chord" else paste,
+        "paste": paste if outline.kind == "steering" else "",
     }
 
 

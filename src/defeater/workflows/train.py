@@ -9,6 +9,7 @@ from defeater.backends.interface import Backend
 from defeater.errors import InputError, blaming
 from defeater.protocols.bench import Bench, Equipment
 from defeater.protocols.training import Trained, train_family
+from defeater.record.files import json_bytes, sha256
 from defeater.study.base import STUDY_FILE
 from defeater.study.item import Item, fingerprint
 from defeater.study.items import read_items
@@ -68,14 +69,25 @@ def train(
     if named:
         spec = validated(type(outline.model), outline.model.model_dump() | given)
         alone = outline.model_copy(update={"model": spec, "sae": None, "metric": None})
-        backend = Bench.pinning(alone, folder or Path(), Equipment(device)).backend
+        bench = Bench.pinning(alone, folder or Path(), Equipment(device))
+        backend, source, weights = bench.backend, spec.source, sha256(json_bytes(bench.pins["model"].files))
     elif given or device:
         raise InputError("a loaded model has its own dtype, device and start token", "Set them when you load it.")
+    else:
+        source = backend.model.name_or_path
+        weights = sha256(json_bytes([part.flatten()[:8] for part in backend.model.parameters() if not part.is_meta]))
     with blaming(field="site"):
         sites = [backend.resolve(site) for site in sites]
-    source = outline.model.source if named else backend.spec.source
     return train_family(
-        backend, recipes, sites, out, model=source, task_items=task_items, held_out=held_out, positions=outline.grid
+        backend,
+        recipes,
+        sites,
+        out,
+        model=source,
+        weights=weights,
+        task_items=task_items,
+        held_out=held_out,
+        positions=outline.grid,
     )
 
 
