@@ -148,7 +148,7 @@ def test_a_run_that_stopped_early_says_how_many_controls_it_skipped(report_of):
     report = report_of(reported.failed)
     skipped = 99 - len(exported(report.path.parent, "control", "arm"))
 
-    assert skipped and f"The other {skipped} controls" in words(parsed(report).select_one("#controls"))
+    assert skipped and f"skipped {skipped} of its 99" in words(parsed(report).select_one("#controls"))
 
 
 def decoded(source):

@@ -18,10 +18,17 @@ def giveaways(record: Record) -> tuple[re.Pattern[str], re.Pattern[str]]:
     named = [frozen.path for frozen in lock.inputs.values()] + [pin.source for pin in lock.pins.values()]
     places = [f"{Path.home()}/", str(record.base.resolve()), *filter(leaves_folder, named)]
     paths = [re.escape(form) for place in places if len(place) > 2 for form in (place, place.replace("\\", "\\\\"))]
-    words = [getpass.getuser(), *(_texts(read_toml(private)) if private.is_file() else ())]
+    words = [_user(), *(_texts(read_toml(private)) if private.is_file() else ())]
     any_path = r"""["'](?:/|~/|[A-Za-z]:[\\/])[\w.-]+[\\/]"""
     personal = [*paths, any_path, *(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words if word.strip())]
     return re.compile("|".join(paths)), re.compile("|".join(personal), re.IGNORECASE)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under a number that has no name
+        return ""
 
 
 def _texts(value: Any) -> Iterator[str]:

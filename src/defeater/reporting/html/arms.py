@@ -15,9 +15,9 @@ def estimate(cells: Cells, strict: bool = True) -> dict[str, float]:
 
 def compared(effects: Effects, strict: bool = True) -> dict[str, Any]:
     """Each other arm by its role, and the controls from the worst to the best."""
-    controls = [{"name": arm.name, "mean": estimate(arm.effect, strict)["mean"]} for arm in effects.controls]
+    controls = sorted((estimate(arm.effect, strict)["mean"], arm.name) for arm in effects.controls)
     return {arm.role: estimate(arm.effect, strict) for arm in effects.arms if arm.role != "control"} | {
-        "controls": thinned(sorted(controls, key=lambda control: control["mean"])),
+        "controls": [{"name": name, "mean": mean} for mean, name in thinned(controls)],
         "measured": len(controls),
         "planned": effects.planned_controls or len(controls),
     }
