@@ -271,3 +271,19 @@ def test_a_zero_edit_scores_exactly_as_no_edit(lm):
     [scores] = lm.measure(ITEMS, [UNSTEERED, Arm("zero", (Add(SITE, "all", np.zeros(32)),))], [Score(METRIC)])
 
     assert (scores[0] == scores[1]).all()
+
+
+def test_one_long_prompt_does_not_pad_many_short_ones(lm, monkeypatch):
+    attend, places = attention.Attention.__call__, []
+
+    def counting(self, *args, **options):
+        places.append(self.rows.count * self.rows.tags.nodes.shape[1])
+        return attend(self, *args, **options)
+
+    monkeypatch.setattr(attention.Attention, "__call__", counting)
+    lengths = [2] * 50 + [100] + [2] * 50
+
+    traces = list(lm.trace([Item(str(at), " a" * length) for at, length in enumerate(lengths)], [SITE], "every"))
+
+    assert [len(trace.labels) for trace in traces] == lengths
+    assert 0 < max(places) <= 3 * sum(lengths)

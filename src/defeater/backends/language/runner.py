@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Past these sizes a product runs no faster, and on a CPU its operands fall out of the cache.
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _MOST_SAMPLES = {"cpu": 256, "cuda": 8192}
+_MOST_PADDING = 3  # places in attention's rows for each token
 _PROMPT_TOKENS = 32  # for each row that is decoded
 
 
@@ -46,8 +47,7 @@ class Runner:
         trees, limit = sorted(reading.trees, key=len), self.tokens()
         results: list[np.ndarray] = []
 
-        def items(part: slice) -> None:
-            forest = Forest(trees[part])
+        def items(forest: Forest) -> None:
             prepared = self.path.prepare(forest, arms, reading.watched)
             reader = Reader(reading, forest, self.path.head, prepared)
 
@@ -63,18 +63,17 @@ class Runner:
             for group in alike(arms):
                 _each(group, prepared.cost(arms[group[0]]), limit, some)
 
-        list(in_batches([reading.cost(tree) for tree in trees], limit, items))
+        list(_forests(trees, reading.cost, limit, items))
         return results
 
     def trace(self, prompts: Sequence[Prompt], watched: Sequence[Activations]) -> Iterator[tuple[Forest, list[Tensor]]]:
         """Batches in item order, with each site's activations as `[chosen node, d]`."""
 
-        def items(part: slice) -> tuple[Forest, list[Tensor]]:
-            forest = Forest([Tree(prompt, 0) for prompt in prompts[part]])
+        def items(forest: Forest) -> tuple[Forest, list[Tensor]]:
             outputs = self.path.prepare(forest, [UNSTEERED], watched).run([UNSTEERED])
             return forest, [activations[0] for activations in outputs.activations]
 
-        return in_batches([len(prompt.ids) for prompt in prompts], self.tokens(), items)
+        return _forests([Tree(prompt, 0) for prompt in prompts], len, self.tokens(), items)
 
     def sample(
         self,
@@ -94,29 +93,30 @@ class Runner:
         limit = fitting(self.device, self._token_bytes(), rows * _PROMPT_TOKENS)
         row_cost = max(1, limit // rows)  # in tokens, so that one limit bounds both
 
-        def items(trees: list[Tree], copies: list[int]) -> None:
-            forest = Forest(trees)
-            prepared = self.path.prepare(forest, arms, sampling=True)
-
-            def some(chosen: list[int]) -> None:
-                choose = sampler([tree.prompt for tree in trees], [seeds[copy] for copy in copies])
-                prepared.sample([arms[index] for index in chosen], len(copies), steps, choose)
-                cells = np.ix_(chosen, [tree.index for tree in trees], copies)
-                tokens[cells], broken[cells] = choose.result()
-
-            for group in alike(arms):
-                cost = max(prepared.cost(arms[group[0]]), len(trees) * len(copies) * row_cost)
-                _each(group, cost, limit, some)
-
-        def batch(trees: list[Tree], copies: list[int]) -> None:
-            plain = isinstance(self.path, PlainPath)
-            costs = [max(len(tree) * (len(copies) if plain else 1), len(copies) * row_cost) for tree in trees]
-            list(in_batches(costs, limit, lambda part: items(trees[part], copies)))
+        # The plain path takes prompts of one length, and runs each again for every seed.
+        trees = sorted((Tree(one, at, reads=[len(one.ids) - 1]) for at, one in enumerate(prompts)), key=len)
+        plain = isinstance(self.path, PlainPath)
+        groups = [list(same) for _, same in groupby(trees, len)] if plain else [trees]
 
         def seeded(copies: list[int]) -> None:
-            trees = sorted((Tree(one, at, reads=[len(one.ids) - 1]) for at, one in enumerate(prompts)), key=len)
-            for _, same in groupby(trees, len if isinstance(self.path, PlainPath) else bool):
-                batch(list(same), copies)
+            def cost(tree: Tree) -> int:
+                return max(len(tree) * (len(copies) if plain else 1), len(copies) * row_cost)
+
+            def items(forest: Forest) -> None:
+                prepared = self.path.prepare(forest, arms, sampling=True)
+
+                def some(chosen: list[int]) -> None:
+                    choose = sampler([tree.prompt for tree in forest.trees], [seeds[copy] for copy in copies])
+                    prepared.sample([arms[index] for index in chosen], len(copies), steps, choose)
+                    cells = np.ix_(chosen, [tree.index for tree in forest.trees], copies)
+                    tokens[cells], broken[cells] = choose.result()
+
+                for group in alike(arms):
+                    least = sum(map(cost, forest.trees)) if plain else len(forest.trees) * len(copies) * row_cost
+                    _each(group, max(prepared.cost(arms[group[0]]), least), limit, some)
+
+            for group in groups:
+                list(_forests(group, cost, limit, items))
 
         _each(list(range(len(seeds))), 1, rows, seeded)
         return tokens, broken
@@ -134,3 +134,20 @@ class Runner:
 
 def _each(things: list[T], cost: int, limit: int, work: Callable[[list[T]], None]) -> None:
     list(in_batches([cost] * len(things), limit, lambda part: work(things[part])))
+
+
+def _forests(trees: list[Tree], cost: Callable[[Tree], int], limit: int, work: Callable[[Forest], T]) -> Iterator[T]:
+    """`work` on consecutive trees. Attention pads rows to the longest, so a long tree is kept from many short ones."""
+
+    def batch(part: slice) -> list[T]:
+        runs: list[list[Tree]] = [[]]
+        longest = total = 0
+        for tree in trees[part]:
+            longest, total = max(longest, len(tree)), total + len(tree)
+            if (len(runs[-1]) + 1) * longest > _MOST_PADDING * total:
+                runs.append([])
+                longest = total = len(tree)
+            runs[-1].append(tree)
+        return [work(Forest(run)) for run in runs]
+
+    return chain.from_iterable(in_batches([cost(tree) for tree in trees], limit, batch))
