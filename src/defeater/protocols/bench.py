@@ -1,6 +1,7 @@
 """A study's weights, found and checked, and opened on first use."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -59,9 +60,11 @@ class Bench:
     def pinned(cls, study: Study, base: Path, pins: Mapping[str, Pin], equipment: Equipment) -> "Bench":
         """For a frozen study: fetch exactly what it pinned."""
         folders = {}
+        with ThreadPoolExecutor() as threads:  # a model and its scorer may each take seconds to hash
+            fetched = {field: threads.submit(frozen.fetch, base) for field, frozen in pins.items()}
         for field, frozen in pins.items():
             with blaming(field=f"{field}.source"):
-                folder = folders[frozen.source] = frozen.fetch(base)
+                folder = folders[frozen.source] = fetched[field].result()
                 if frozen.commit is None and (base / Path(frozen.source).expanduser()).is_dir():
                     added = set(_sources(study)[field][2](hub.listing(folder))) - set(frozen.files)
                     if added:
