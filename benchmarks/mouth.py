@@ -31,7 +31,7 @@ def run(device: str, quick: bool) -> Iterator[Comparison]:
         folder = _prepare(Path(scratch), device, full)
         freezing, _ = _in_new_process(_freeze, folder, device)
         running, (outcome, peak) = _in_new_process(_run, folder, device)
-        seconds, (timing, rates, expected) = _in_new_process(_stock, folder, device)
+        seconds, (timing, rates, stock_scores, stock_pictures) = _in_new_process(_stock, folder, device)
 
         stock = {f"stock, batch {batch}": rates[batch] for batch in (1, min(rates, key=rates.get))}
         start_up = seconds - timing
@@ -44,9 +44,12 @@ def run(device: str, quick: bool) -> Iterator[Comparison]:
             f"{start_up:.0f} s to start and {PICTURES} pictures at its measured rate",
         )
         for decoder, goal in (("float32", "14 ms"), ("bfloat16", "9 ms"))[: 2 if device.startswith("cuda") else 1]:
-            rate, scores = _steady(folder, device, decoder)
-            difference = float(abs(scores - expected).max())
-            note = f"the arms' scores span {expected.max() - expected.min():.2f}"
+            rate, scores, pictures = _steady(folder, device, decoder)
+            difference = float(abs(scores - stock_scores).max())
+            note = (
+                f"pictures are {_levels(pictures, stock_pictures):.2f} levels from the stock ones, "
+                f"and two arms' are {_levels(stock_pictures[1:], stock_pictures[:-1]):.1f} apart"
+            )
             yield Comparison(f"mouth study, one scored picture, {decoder} decoder", rate, stock, difference, goal, note)
 
 
@@ -85,7 +88,7 @@ def _run(folder: Path, device: str) -> tuple[str, int]:
 
 
 def _stock(folder: Path, device: str):
-    """The seconds spent past the first picture, the seconds a picture by batch size, and one cell's scores by arm."""
+    """The seconds spent past the first picture, the seconds a picture by batch size, and one cell under each arm."""
     import diffusers
     import numpy as np
     import stock_pipelines
@@ -107,20 +110,20 @@ def _stock(folder: Path, device: str):
         with stock_pipelines.adding(site, vectors[np.arange(batch) % ARMS], slice(4, 12), slice(4, 12)):
             images = pipeline(prompt, num_images_per_prompt=batch, generator=generators, **options).images
         cosines = clip.percent(images, [*study.metric.target, *study.metric.contrast, prompt])
-        return cosines[:, 0] - cosines[:, 1]
+        return cosines[:, 0] - cosines[:, 1], images
 
     def rates() -> dict[int, float]:
         return {n: stopwatch(partial(score, n), device, repeats=10 if n == 1 else 2)[0] / n for n in STOCK_BATCHES}
 
     score(1)
-    seconds, (measured, scores) = stopwatch(lambda: (rates(), score(ARMS)), device)
-    return seconds, measured, scores
+    seconds, (measured, (scores, images)) = stopwatch(lambda: (rates(), score(ARMS)), device)
+    return seconds, measured, scores, np.stack(images)
 
 
 def _steady(folder: Path, device: str, decoder: str):
     """One chunk as the study measures them, on new prompts, so that their text and shared prefix are counted."""
     from defeater.backends.diffusion import open_backend
-    from defeater.backends.interface import Add, Arm, Damage, Resources, Score
+    from defeater.backends.interface import Add, Arm, Damage, Exhibit, Resources, Score
 
     study, items = _read(folder)
     folders = {source: folder / source for source in (study.model.source, study.metric.source)}
@@ -131,9 +134,15 @@ def _steady(folder: Path, device: str, decoder: str):
     measure = partial(backend.measure, arms=arms, readouts=readouts, seeds=study.steer.seeds)
     measure(items[4:8])
     seconds, (scores, _) = stopwatch(partial(measure, items[:4]), device)
+    (pictures,) = backend.measure(items[:1], arms, [Exhibit(study.metric)])
     del backend, measure
     _release()
-    return seconds / scores.size, scores[:, 0, 0]
+    return seconds / scores.size, scores[:, 0, 0], pictures[:, 0, 0]
+
+
+def _levels(ours, theirs) -> float:
+    """The root-mean-square distance, in levels of 255."""
+    return float(((ours.astype("float32") - theirs) ** 2).mean() ** 0.5)
 
 
 def _read(folder: Path):
@@ -146,7 +155,7 @@ def _read(folder: Path):
 def _vectors(width: int):
     import numpy as np
 
-    return 8 * np.random.default_rng(0).standard_normal((ARMS, width), np.float32)
+    return 30 * np.random.default_rng(0).standard_normal((ARMS, width), np.float32)
 
 
 def _in_new_process(work, *arguments):

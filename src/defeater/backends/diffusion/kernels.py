@@ -3,6 +3,9 @@
 Feature maps are `[row, channel, y, x]` in channels-last order. Sums are formed in float32.
 """
 
+# Triton reads a kernel's annotations as part of its signature, so only the constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from typing import NamedTuple
 
 import torch

@@ -110,7 +110,7 @@ class Sites:
         sides = ("input", "output") if view == "update" else (view,)
         if (calls := len(seen["output"])) != 1:
             raise InputError(f"{path!r} runs {calls} times in a step", "Choose a module that runs exactly once.")
-        shapes = {getattr(seen[side][0], "shape", ()) for side in sides}
+        shapes: set[tuple[int, ...]] = {getattr(seen[side][0], "shape", ()) for side in sides}
         if len(shapes) > 1:
             raise InputError(f"{path!r} changes the shape of its input, so it has no update", "Use its output.")
         shape = shapes.pop()
