@@ -69,6 +69,7 @@ CASES = {
         "indicators": [LABEL, BEHAVIOUR, column("rating", "a rater")],
     },
     "cannot pass with 2 indicators": {"indicators": [LABEL, BEHAVIOUR]},
+    "do not test mere mention": {"design": {"irrelevant": {"size": None, "unused": "no"}}},
     "Add a `probe` split": {"design": {"probe": None}},
     "cannot pass with 140 held-out items": {"design": {"test": {"pairs": 70}}},
     "has no 'domain'": {"design": {"factors": {"domain": None}, "fillers": {"place": ["city", "river"]}}},

@@ -140,6 +140,16 @@ def test_a_model_that_does_not_do_the_task_is_not_run_and_no_sae_is_opened(tmp_p
     assert cli("run", tmp_path).code == 13 and cli("export", tmp_path).code == 2
 
 
+def test_one_discovery_item_that_is_not_finite_makes_the_run_invalid(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(world.write(tmp_path) / "model")
+    model.model.embed_tokens.weight.data[tiny.tokenizer().encode(" opened")[0]] = torch.nan
+    model.save_pretrained(tmp_path / "model")
+    defeater.freeze(tmp_path)
+
+    assert defeater.run(tmp_path).outcome == "INVALID"
+    assert "units" not in steps(tmp_path)
+
+
 def test_an_sae_that_does_not_describe_the_site_is_not_loaded(tmp_path):
     sae = world.save_sae(tmp_path / "blind", 30, world.axis(), blind=range(world.NOISE, world.D))
 

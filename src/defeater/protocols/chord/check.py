@@ -23,7 +23,6 @@ from defeater.study.base import HELD_OUT
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.items import irrelevant, opposed
 from defeater.study.item import Item
-from defeater.study.items import refuse_overlap
 from defeater.study.sae import Recipe
 from defeater.study.section import Section
 
@@ -35,11 +34,7 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> ChordStu
     plan.check_dossier(study, bench.base)
     plan.check_rivals(study, items)
     plan.check_indicators(study, items)
-    idle = list(irrelevant(items[HELD_OUT]).values())
-    if not idle:
-        fix = "Give level-1 items an `irrelevant` prompt, which keeps their key word where it does not matter."
-        raise InputError("no held-out item tests mere mention", fix, field="items.test")
-    refuse_overlap(items | {"irrelevant": idle})
+    plan.check_mentions(items)
 
     benches = [bench, *map(bench.on, list(study.models())[1:])]
     ready = family.from_files(bench)
@@ -47,7 +42,7 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> ChordStu
     members = family.members(study, ready)
     _check_family(bench, members, ready)
     _check_grains(study, members)
-    _check_items(study, benches, items, idle)
+    _check_items(study, benches, items)
     if binding:
         plan.check_order(study, bench.base)
         _check_size(study, items, members)
@@ -145,7 +140,7 @@ def _check_grains(study: ChordStudy, members: Sequence[Member]) -> None:
                     raise InputError(f"the node at {site} has {have} SAEs", f"Give it at least {MIN_SEEDS} seeds.")
 
 
-def _check_items(study: ChordStudy, benches: Sequence[Bench], items: dict[str, list[Item]], idle: list[Item]) -> None:
+def _check_items(study: ChordStudy, benches: Sequence[Bench], items: dict[str, list[Item]]) -> None:
     unit, warnings = study.unit, []
 
     def try_out(split: str, some: Sequence[Item], readout: Readout, model: int = 0) -> None:
@@ -164,7 +159,7 @@ def _check_items(study: ChordStudy, benches: Sequence[Bench], items: dict[str, l
             try_out(split, items[split], position, model)
     for token in unit.course.values():
         try_out(HELD_OUT, items[HELD_OUT], Activations(unit.site, token))
-    try_out(HELD_OUT, idle, position)
+    try_out(HELD_OUT, list(irrelevant(items[HELD_OUT]).values()), position)
     if "probe" in items:
         try_out("probe", items["probe"], position)
     try_out("reference", items["reference"], damage(study))

@@ -16,7 +16,6 @@ from defeater.protocols.steering.choices import Halt, dose_arm
 from defeater.protocols.steering.groundwork import positive_direction
 from defeater.protocols.steering.stored import POSITIVE_DOSES
 from defeater.record.record import Step
-from defeater.rules.gates.behaviour import does_task
 from defeater.rules.gates.judge import judge
 from defeater.rules.verdict import Outcome
 from defeater.study.chord.dossier import read_source
@@ -36,7 +35,7 @@ def conduct(session: Session) -> None:
 def _conduct(session: Session, stored: Stored) -> None:
     record, study = session.record, stored.study
     session.measure("behaviour", record.items("discovery"), [UNSTEERED], {"score": Score(OUTCOME)})
-    if not does_task(stored.behaviour(), study.thresholds):
+    if not stored.does_task():
         return
 
     sessions = [session, *(Session(record, session.bench.on(field)) for field in list(study.models())[1:])]

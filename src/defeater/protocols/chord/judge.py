@@ -16,7 +16,6 @@ from defeater.record.journal import RESTORE
 from defeater.record.measurement import proofs
 from defeater.record.record import Record
 from defeater.rules.gates import judge as gates
-from defeater.rules.gates.behaviour import does_task
 from defeater.rules.gates.wording import with_term
 from defeater.rules.verdict import Verdict
 from defeater.study.chord.items import irrelevant
@@ -27,7 +26,7 @@ _COLUMNS = "grain", "arm", "role", "item", "seed", "effect", "collateral", "valu
 
 def judge(record: Record) -> Verdict:
     stored = Stored(record)
-    if not does_task(stored.behaviour(), stored.study.thresholds):
+    if not stored.does_task():
         return gates.judge(evidence(stored))
     try:
         stored.check_load()

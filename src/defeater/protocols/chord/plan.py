@@ -16,8 +16,9 @@ from defeater.study.base import HELD_OUT, PRIVATE_FILE, STUDY_FILE
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.constructs import CONSTRUCTS
 from defeater.study.chord.dossier import read_source
-from defeater.study.chord.items import figures, flags, opposed
+from defeater.study.chord.items import figures, flags, irrelevant, opposed
 from defeater.study.item import Item
+from defeater.study.items import refuse_overlap
 from defeater.study.tables import read_text
 
 _SAME_EVIDENCE = 0.999  # a correlation at which one column is a copy of another
@@ -31,7 +32,7 @@ def check_dossier(study: ChordStudy, folder: Path) -> None:
             'Study a part of it that the weights produce, and set boundary = "weights".',
             field="dossier.boundary",
         )
-    term = re.compile(rf"(?<![a-z0-9]){re.escape(_plain(read_source(folder).term))}")
+    term = re.compile(rf"(?<![a-z0-9]){re.escape(_plain(read_source(folder).term))}s?(?![a-z0-9])")
     public = {
         "claim": study.claim,
         **{f"dossier.{key}": str(text) for key, text in dossier if key not in ("boundary", "library")},
@@ -96,6 +97,15 @@ def check_rivals(study: ChordStudy, items: Mapping[str, Sequence[Item]]) -> None
             if (have := min(count_units(groups, against), count_units(groups, ~against))) < MIN_CELL:
                 cause = f"the rival {column!r} agrees, or is opposed, in only {have} independent {split} items"
                 raise InputError(cause, f"Give at least {MIN_CELL} of each.", field="rivals")
+
+
+def check_mentions(items: dict[str, list[Item]]) -> None:
+    idle = irrelevant(items[HELD_OUT])
+    if not idle or any(item.prompt == items[HELD_OUT][index].prompt for index, item in idle.items()):
+        fix = "Give level-1 items another, `irrelevant` prompt, which keeps their key word where it does not matter."
+        raise InputError("the held-out items do not test mere mention", fix, field="items.test")
+    # One may be the prompt of another held-out item, but none may be something that a choice was made on.
+    refuse_overlap(items | {HELD_OUT: list(idle.values())})
 
 
 def check_indicators(study: ChordStudy, items: Mapping[str, Sequence[Item]]) -> None:

@@ -13,6 +13,7 @@ from defeater.protocols.steering.choices import Halt, dose_arm, rise
 from defeater.protocols.steering.stored import POSITIVE_DOSES
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
+from defeater.rules.gates.behaviour import does_task
 from defeater.rules.gates.doses import undamaged
 from defeater.rules.gates.evidence import Behaviour
 from defeater.rules.verdict import Outcome
@@ -54,6 +55,10 @@ class Stored:
         outcome = read_measurement(self.record, "behaviour").of("score", "unsteered")[:, 0]
         against = {rival.name: opposed(items, rival.column) for rival in self.study.rivals}
         return Behaviour(outcome * towards_answer(items), against, [item.group for item in items])
+
+    def does_task(self) -> bool:
+        behaviour = self.behaviour()
+        return bool(np.isfinite(behaviour.margin).all()) and does_task(behaviour, self.study.thresholds)
 
     def check_load(self) -> None:
         """Raises `Halt` unless the reference SAE describes its site on the reference text."""
