@@ -62,6 +62,12 @@ def test_likely_slips_are_pointed_out_before_the_freeze(tmp_path, weights):
     assert ran.code == 0 and "warning" in ran.err and "space" in ran.err
 
 
+def test_prompts_longer_than_the_saes_training_rows_are_pointed_out(tmp_path, weights):
+    write(tmp_path, weights, sae={"source": None, "train": {"context": 4}}, feature={"site": studies.SITE})
+
+    assert "6 tokens, and the SAE is trained on rows of 4" in cli("freeze", tmp_path).err
+
+
 @pytest.mark.parametrize("command", ["run", "verify", "export"])
 def test_a_study_must_be_frozen_first(tmp_path, weights, command):
     before = snapshot(write(tmp_path, weights))

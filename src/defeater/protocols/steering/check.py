@@ -94,8 +94,18 @@ def check_items(bench: Bench, items: dict[str, list[Item]], site: str, steer: St
         if split in items and edit.positions is not None:
             with blaming(field=f"items.{split}"):
                 warnings += bench.backend.check(items[split], edit.positions, readouts, site)
-    for warning in dict.fromkeys(warnings):
+    for warning in dict.fromkeys(warnings + _past_training_context(bench, items[HELD_OUT])):
         log.warning("%s", warning)
+
+
+def _past_training_context(bench: Bench, items: list[Item]) -> list[str]:
+    recipe = bench.study.sae.train if bench.study.sae else None
+    context = bench.sae.conventions.context if "sae" in bench.pins else recipe.context if recipe else None
+    if not context or not hasattr(bench.backend, "chosen"):
+        return []
+    longest = max(items, key=lambda item: len(item.prompt))
+    tokens = len(bench.backend.chosen(longest.prompt, "every"))
+    return [f"item {longest.id} has {tokens} tokens, and the SAE is trained on rows of {context}"] * (tokens > context)
 
 
 def check_positive(bench: Bench, controls: Controls, metric: Metric, site: str, held_out: list[Item]) -> None:
