@@ -5,10 +5,10 @@ import json
 
 import chord_world
 import planted_study
+import structure_world
 import studies
 import tiny
 import torch
-from gates import test_structure_study as structure_world
 
 import defeater
 

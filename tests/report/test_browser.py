@@ -43,7 +43,7 @@ def column(frame, number):
     return frame.locator(f".sortable > tbody > tr:first-child > td:nth-child({number})").all_inner_texts()
 
 
-@pytest.mark.parametrize("build", reported.OUTCOMES, ids=lambda build: build.__name__)
+@pytest.mark.parametrize("build", reported.OUTCOMES)
 def test_text_stays_text_and_fits_a_phone(unguarded, report_of, build):
     address = report_of(build).path.as_uri()
     asked = []
