@@ -65,7 +65,9 @@ def test_the_mouth_study_gives_the_pictures_and_effects_of_the_stock_pipeline(mo
     record, prompt, seed = Record(folder), "a photo of a cat", 3
     chosen, load = record.sealed().choices, record.read("load")
     column = torch.load(folder / "../sae" / mouth_study.SAE_FILE)["decoder.weight"][:, 7446]
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder / "../model", variant="fp16")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        folder / "../model", variant="fp16", torch_dtype=torch.float32
+    )
     images = []
     for dose in (0, chosen["dose"]):
         vector = dose * load["norm"] * column / column.norm()
@@ -113,7 +115,8 @@ def test_an_exploratory_run_over_the_whole_grid_leaves_the_verdict(mouth, tmp_pa
     assert defeater.run(folder).as_json() == mouth[1].as_json()
 
 
-def test_the_cifar_template_trains_selects_and_judges(tmp_path):
+@pytest.fixture
+def cifar(tmp_path):
     folder = defeater.init(tmp_path / "study", "cifar")
     blocks = {"down_block_types": ("DownBlock2D",) * 3, "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D")}
     tiny.save_flat(tiny.ddpm(sample_size=8, block_out_channels=(16, 8, 8), **blocks), tmp_path / "model")
@@ -121,12 +124,30 @@ def test_the_cifar_template_trains_selects_and_judges(tmp_path):
     text = (folder / "study.toml").read_text()
     text = text.replace("google/ddpm-cifar10-32", "../model").replace("microsoft/resnet-18", "../scorer")
     text = re.sub(r"(?s)target = \[.*?\]", 'target = "ship"', text)
-    (folder / "study.toml").write_text(text.replace("steps = 600", "steps = 60").replace("24576", "2048"))
+    (folder / "study.toml").write_text(
+        text.replace("steps = 600", "steps = 300").replace("width = 512", "width = 128").replace("24576", "2048")
+    )
     shorten(folder, test=4, discovery=8)
+    return folder
 
-    defeater.freeze(folder, device="cpu")
-    verdict = defeater.run(folder, device="cpu")
+
+def test_the_cifar_template_trains_selects_and_judges(cifar):
+    defeater.freeze(cifar, device="cpu")
+    verdict = defeater.run(cifar, device="cpu")
 
     assert verdict.outcome.value == "FAIL" and "P1" in verdict.failed
-    assert Record(folder).read("unit")["candidates"][0]["top"][0]["token"].startswith("step 3,")
-    defeater.verify(folder)
+    assert Record(cifar).read("unit")["candidates"][0]["top"][0]["token"].startswith("step 3,")
+    defeater.verify(cifar)
+
+
+def test_under_the_strict_rule_the_gradient_is_the_positive_control(cifar):
+    text = (cifar / "study.toml").read_text().replace('"classic"', '"strict"').replace("seeds = [0, 1]", "seeds = [0]")
+    (cifar / "study.toml").write_text(text)
+    (cifar / "test.txt").write_text("".join(f"picture {number}\n" for number in range(60)))
+    defeater.freeze(cifar, device="cpu")
+
+    defeater.run(cifar, device="cpu")
+
+    scores = read_measurement(Record(cifar), "test-1")
+    rise = scores.of("score", "positive") - scores.of("score", "unsteered")
+    assert rise.mean() > 3 * rise.std() / np.sqrt(rise.size)
