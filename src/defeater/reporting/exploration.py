@@ -31,7 +31,7 @@ def _show_candidate(one: Profile, promoted: Sequence[str]) -> None:
     if isinstance(one, Candidate):
         figures = f"correlation {one.correlation:.2f}, difference {number(one.difference)}, {figures}"
     say(Text.assemble((f"latent {one.latent}", "bold"), "  ", figures))
-    table = grid("", "", "", numeric=())
+    table = grid("", "", "")
     table.show_header = False
     table.add_row("fires on", "", literal(", ".join(f"{token!r} x{count}" for token, count in one.tokens)))
     if promoted:
@@ -39,7 +39,8 @@ def _show_candidate(one: Profile, promoted: Sequence[str]) -> None:
     for name, examples in ("top", one.top), ("middle", one.middle):
         for index, example in enumerate(examples[:_EXAMPLES]):
             table.add_row("" if index else name, number(example.activation), _marked(example))
-    say(table, "", indent=2)
+    say(table, indent=2)
+    say()
 
 
 def _marked(example: Example) -> Text:
