@@ -161,7 +161,7 @@ def test_a_recipe_is_trained_once_and_its_rule_is_what_carries_over(study, model
 
     first, second = (explore(study, words=["dog"], site="h.0") for _ in range(2))
 
-    assert first == second and len(list(study.glob(".explore/*/*"))) == 1
+    assert first == second and len(list(study.glob(".explore/*/*/quality.json"))) == 1
     assert tomllib.loads(first.paste) == {"feature": {"site": "transformer.h.0", "select": {"words": ["dog"]}}}
 
 
