@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # A crash loses at most one chunk. They are fixed, so that a record does not depend on the machine's memory.
 _CELLS_PER_CHUNK = {"language": 2048, "diffusion": 512}
+_READOUTS_PER_CELL = 64  # a cell with more counts as several, so that memory stays level in a large audit
 
 
 @dataclass
@@ -45,7 +46,8 @@ class Session:
         seeds: Sequence[int] = (0,),
     ) -> Measurement:
         """Measure the chunks of this grid that are not on record, and return it all as recorded."""
-        size = max(1, _CELLS_PER_CHUNK[self.bench.study.model.kind] // (len(arms) * len(seeds)))
+        weight = len(arms) * len(seeds) * -(-len(readouts) // _READOUTS_PER_CELL)
+        size = max(1, _CELLS_PER_CHUNK[self.bench.study.model.kind] // weight)
         spans = [slice(start, start + size) for start in range(0, len(items), size)]
         missing = {f"{name}.{n}": span for n, span in enumerate(spans) if not self.record.has(f"{name}.{n}")}
         jobs = (Job(items[span], for_items(arms, span), list(readouts.values()), seeds) for span in missing.values())
