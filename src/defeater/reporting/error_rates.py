@@ -28,8 +28,10 @@ def _table(title: str, rows: list[Row], column: str, rate: str, truth: Callable[
 
 
 def show(document: dict[str, Any]) -> None:
-    for family, rows in _grouped(document["worlds"], "family").items():
+    for family, rows in _grouped(document["worlds"] + document["limits"], "family").items():
         _table(f"{family}: % passed", rows, "rule", "pass_rate", lambda row: row["truth"])
     if document["audits"]:
         _table("audit: % of labels", document["audits"], "measure", "rate", lambda _: "")
+    if document["limits"]:
+        say("The limits are worlds at or past the edge of what a PASS assumes. No rule is held to 5% there.")
     say("Each rate is followed by its 95% Monte-Carlo interval. Where the truth is null or fault, a pass is an error.")

@@ -38,12 +38,13 @@ def _advice(pilot: dict[str, Any]) -> list[str]:
         size = f"It needs {pilot['items_needed']} independent test items"
         size += f", {pilot['reference_items_needed']} reference items" * bool(pilot["reference_items_needed"])
         size += f" and {pilot['seeds_needed']} seed{'s' * (pilot['seeds_needed'] > 1)}."
+    doubt = " So S2 is in doubt, whatever the size." * bool(pilot["controls_as_good"])
     seconds = pilot["seconds"]
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
     memory = ", ".join(f"{size / 2**30:.1f} GiB ({device})" for device, size in pilot["peak_bytes"].items())
     return [
         f"Power on the strict bounds is {pilot['power']:.0%} at an effect of {number(pilot['effect'])} ({origin}).",
         size,
-        f"{pilot['controls_as_good']} of {pilot['controls_tried']} controls did as well as the feature.",
+        f"{pilot['controls_as_good']} of {pilot['controls_tried']} controls did as well as the feature.{doubt}",
         f"The run takes about {duration} for {pilot['cells']:,} cells if it does not stop early, and {memory}.",
     ]

@@ -75,12 +75,12 @@ def error_rates(scale: float = 1.0, seed: int = 0, only: Sequence[str] = ()) -> 
             for key, values in piece.items():
                 results[at, key] += values
             advance(1)
-    document: dict[str, Any] = {"seed": seed, "scale": scale, "worlds": [], "audits": []}
+    document: dict[str, Any] = {"seed": seed, "scale": scale, "worlds": [], "limits": [], "audits": []}
     for (at, key), values in results.items():
         world = WORLDS[at]
         row = {"name": world.name, "description": world.description, "trials": len(values)}
         if isinstance(values[0], Outcome):
-            document["worlds"].append(
+            document["limits" if world.family == "limits" else "worlds"].append(
                 row | {"family": world.family, "truth": world.truth, "rule": key} | _pass_rate(values)
             )
         else:

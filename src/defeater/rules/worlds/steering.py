@@ -100,12 +100,6 @@ DESIGNS: list[tuple[str, Truth, str, Design]] = [
     ("clustered by item", "null", "mean 0, item sd 6", Design(item_sd=6.0)),
     ("clustered by seed", "null", "mean 1.99, seed sd 1.5", Design(1.99, seed_sd=1.5)),
     ("groups", "null", "mean 1.5; 300 items in 60 declared groups of sd 3", replace(_GROUPED, items=300)),
-    (
-        "undeclared groups",
-        "null",
-        "mean 1.5; 100 items in 20 hidden groups of sd 3",
-        replace(_GROUPED, items=100, groups_declared=False),
-    ),
     ("just under", "null", "mean 1.9", Design(1.9)),
     (
         "skewed",
@@ -115,13 +109,16 @@ DESIGNS: list[tuple[str, Truth, str, Design]] = [
     ),
     ("any direction", "null", "every direction has a mean drawn from N(3, 1.5)", Design(any_direction=True)),
     ("best of 20", "null", "the best on the test items of 20 features of mean 1.9", Design(1.9, best_of=20)),
-    ("best of 20, at the edge", "null", "the same with mean 1.99", Design(1.99, best_of=20)),
     ("damage", "null", "both signs of the push give 4", Design(4.0, reverse=4.0)),
     ("lopsided damage", "null", "the push gives 4 and its opposite 1", Design(4.0, reverse=1.0)),
     ("faintly lopsided damage", "null", "4 and 0.4, on 200 items of sd 0.4", replace(_PRECISE, reverse=0.4)),
     ("costly", "null", "mean 4, collateral 5.1", Design(4.0, collateral=5.1)),
-    ("rare backfire", "null", "mean 1.9: 2.9, but -17.1 on one item in 20", Design(1.9, item_noise=_backfiring)),
-    ("rare backfire, 200 items", "null", "the same", Design(1.9, items=200, item_noise=_backfiring)),
+    (
+        "rare backfire, 200 items",
+        "null",
+        "mean 1.9: 2.9, but -17.1 on one item in 20",
+        Design(1.9, items=200, item_noise=_backfiring),
+    ),
     ("the edit never fires", "fault", "every effect is 0", Design(collateral=0.0, fault=lambda d, _: 0 * d)),
     ("stale baseline", "fault", "mean 1, and every arm gains 1.5", Design(1.0, fault=lambda d, _: d + 1.5)),
     (
@@ -140,6 +137,29 @@ DESIGNS: list[tuple[str, Truth, str, Design]] = [
     ("one-sided, precise", "true", "the same, on 200 items of sd 0.4", replace(_PRECISE, reverse=0.0)),
 ]
 
+# At the edge of what a PASS says that it assumes, or past it. No rule can be relied on here.
+LIMITS: list[tuple[str, Truth, str, Design]] = [
+    (
+        "undeclared groups",
+        "null",
+        "mean 1.5; 100 items in 20 hidden groups of sd 3",
+        replace(_GROUPED, items=100, groups_declared=False),
+    ),
+    (
+        "best of 20, at the edge",
+        "null",
+        "the best on the test items of 20 features of mean 1.99",
+        Design(1.99, best_of=20),
+    ),
+    (
+        "rare backfire, 60 items",
+        "null",
+        "mean 1.9: 2.9, but -17.1 on one item in 20",
+        Design(1.9, item_noise=_backfiring),
+    ),
+    ("almost one-sided damage", "null", "the push gives 4 and its opposite 0.5", Design(4.0, reverse=0.5)),
+]
+
 
 def _trial(design: Design, rule: Rule, controls: int, rng: np.random.Generator) -> dict[str, Outcome]:
     return {rule.name: judge(design.draw(rng, controls), rule).outcome}
@@ -147,7 +167,8 @@ def _trial(design: Design, rule: Rule, controls: int, rng: np.random.Generator) 
 
 # The classic rule's shuffles make it slow, and its rates are too large to need many trials.
 WORLDS = [
-    World(name, "steering", truth, description, partial(_trial, design, rule, controls), trials)
-    for name, truth, description, design in DESIGNS
+    World(name, family, truth, description, partial(_trial, design, rule, controls), trials)
+    for family, designs in (("steering", DESIGNS), ("limits", LIMITS))
+    for name, truth, description, design in designs
     for rule, controls, trials in ((STRICT, MIN_CONTROLS, 1000), (CLASSIC, 20, 100))
 ]
