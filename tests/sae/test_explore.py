@@ -178,6 +178,14 @@ def test_the_command_shows_users_text_as_text(study):
     assert "transformer.h.1" in printed("--pairs", "other", "--scan")
 
 
+def test_a_scan_of_pairs_whose_gaps_cancel_is_refused(study):
+    pairs = ["He saw a dog,He saw a car", "He saw a car,He saw a dog", "She saw a dog,She saw a cat"]
+    (study / "discovery.csv").write_text("\n".join(["prompt,other", *pairs]))
+
+    with pytest.raises(InputError, match="too little to locate"):
+        explore(study, pairs="other", scan=True)
+
+
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [

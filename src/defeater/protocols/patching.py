@@ -35,10 +35,12 @@ def scan(backend: Backend, items: Sequence[Item], counterparts: Sequence[Item], 
 
     readouts = [Activations(site, positions) for site in sites]
     theirs, *donated = backend.measure(counterparts, [UNSTEERED], [Score(metric), *readouts])
-    own = backend.measure(items, [UNSTEERED], [Score(metric)])[0].mean()
-    if not abs(gap := own - theirs.mean()) > 1e-3:
+    [scores] = backend.measure(items, [UNSTEERED], [Score(metric)])
+    own, gaps = scores.mean(), scores - theirs
+    # Shares of a gap that is within its own noise would be huge and mean nothing.
+    if not abs(gap := gaps.mean()) > 1e-3 + 2 * gaps.std() / len(items) ** 0.5:
         raise InputError(
-            f"items and counterparts differ by {gap:.2g} on the metric, so there is nothing to locate",
+            f"items and counterparts differ by {gap:.2g} on the metric, which is too little to locate",
             "Write pairs whose two sides call for different answers.",
         )
     shares = []

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -116,12 +115,8 @@ def _scan(bench: Bench, items: list[Item], rule: Selection | None, metric: Metri
         return patching.scan(bench.backend, items, rule.counterparts(items), metric)
     if bench.study.kind != "chord":
         raise InputError("a scan patches between paired prompts", "Name the column of counterparts with `pairs`.")
-    # A chord's items come in pairs, level 0 and then level 1.
-    twins = [
-        replace(low, target=high.target, contrast=high.contrast)
-        for low, high in zip(items[::2], items[1::2], strict=True)
-    ]
-    return patching.scan(bench.backend, items[1::2], twins, metric)
+    # A chord's items come in pairs, level 0 and then level 1, each scored on its own answers.
+    return patching.scan(bench.backend, items[1::2], items[::2], metric)
 
 
 def _look(
