@@ -48,6 +48,12 @@ def test_the_lock_commits_to_the_private_file(private_study):
     assert "private.toml has changed" in cli("verify", private_study).err
 
 
+def test_an_amendment_cannot_publish_the_private_term(private_study):
+    (private_study / "calibration.txt").write_text("The dog saw the\nThe cat saw the\n")
+
+    assert "will be public" in cli("freeze", private_study, "--amend", f"closer to {TERM.title()}").err
+
+
 def test_every_file_of_a_bundle_is_needed(finished, tmp_path):
     defeater.bundle(finished, out := tmp_path / "out")
     for name, content in snapshot(out).items():

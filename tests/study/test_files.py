@@ -60,6 +60,7 @@ def test_one_column_may_hold_commas_without_quotes(tmp_path):
     ("content", "words"),
     [
         ("prompt,target\nWell, the, dog\n", "line 2: it has 3 cells"),
+        ("prompt, target\nThe, dog\n", "space after it"),
         ("text\nThe\n", "column prompt"),
         ("prompt,Prompt\na,b\n", "two columns"),
         ('prompt\n"Hello," she said\n', "line 2"),

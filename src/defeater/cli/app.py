@@ -1,10 +1,10 @@
 """The `defeater` command."""
 
+import io
 import logging
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
@@ -37,12 +37,13 @@ def _options(
 
 
 for _name in _COMMANDS.split():
-    if find_spec(f"defeater.cli.{_name}"):
-        app.command()(getattr(import_module(f"defeater.cli.{_name}"), _name))
+    app.command()(getattr(import_module(f"defeater.cli.{_name}"), _name))
 
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write any character, whatever the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("defeater").addHandler(handler)

@@ -2,9 +2,9 @@
 
 import getpass
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from defeater.record.lock import leaves_folder
 from defeater.record.record import Record
@@ -12,16 +12,26 @@ from defeater.study.base import PRIVATE_FILE
 from defeater.study.load import read_toml
 
 
-def giveaways(record: Record) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Patterns for this machine's paths, and for those together with the user's name and the private fields."""
+class Giveaways(NamedTuple):
+    """Each pattern matches all that the one before does."""
+
+    paths: re.Pattern[str]  # this machine's
+    secrets: re.Pattern[str]  # and the private fields
+    personal: re.Pattern[str]  # and the user's name, and anything that looks like a path
+
+
+def giveaways(record: Record) -> Giveaways:
     lock, private = record.lock, record.base / PRIVATE_FILE
     named = [frozen.path for frozen in lock.inputs.values()] + [pin.source for pin in lock.pins.values()]
     places = [f"{Path.home()}/", str(record.base.resolve()), *filter(leaves_folder, named)]
     paths = [re.escape(form) for place in places if len(place) > 2 for form in (place, place.replace("\\", "\\\\"))]
-    words = [_user(), *(_texts(read_toml(private)) if private.is_file() else ())]
-    any_path = r"""["'](?:/|~/|[A-Za-z]:[\\/])[\w.-]+[\\/]"""
-    personal = [*paths, any_path, *(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words if word.strip())]
-    return re.compile("|".join(paths)), re.compile("|".join(personal), re.IGNORECASE)
+    secrets = paths + _whole_words(_texts(read_toml(private)) if private.is_file() else ())
+    personal = [*secrets, *_whole_words([_user()]), r"""["'](?:/|~/|[A-Za-z]:[\\/])[\w.-]+[\\/]"""]
+    return Giveaways(*(re.compile("|".join(parts), re.IGNORECASE) for parts in (paths, secrets, personal)))
+
+
+def _whole_words(texts: Iterable[str]) -> list[str]:
+    return [rf"(?<!\w){re.escape(text)}(?!\w)" for text in texts if text.strip()]
 
 
 def _user() -> str:

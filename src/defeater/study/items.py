@@ -67,7 +67,7 @@ def _rows(file: Path) -> Iterator[tuple[int, Any]]:
         case ".txt":
             yield from read_lines(file)
         case ".csv" | ".tsv":
-            yield from ((row.line, row.cells) for row in read_table(file, ["prompt"]).rows)
+            yield from ((row.line, row.cells) for row in read_table(file, ["prompt"]).verbatim_rows())
         case ".jsonl":
             for number, line in read_lines(file):
                 try:

@@ -29,6 +29,7 @@ class Table:
     columns: list[str]
     rows: list[Row]
     path: Path
+    padded: bool = False  # whether the header has a space after each separator
 
     def numbers(self, column: str) -> list[float | None]:
         """A column's values, with None for an empty cell. The decimal mark is a point or a comma throughout."""
@@ -57,6 +58,16 @@ class Table:
                 raise InputError(cause, "Write it like 12.", self.path, f"line {row.line}, {column}")
         return [None if value is None else int(value) for value in values]
 
+    def verbatim_rows(self) -> list[Row]:
+        """For tables of prompts and answers, where a leading space is part of the text."""
+        if self.padded and all(cell[:1] in ("", " ") for row in self.rows for cell in list(row.cells.values())[1:]):
+            raise InputError(
+                "every separator has a space after it, which may or may not belong to the text",
+                "Take those spaces out of the header, and out of every cell that should not begin with one.",
+                self.path,
+            )
+        return self.rows
+
 
 def read_bytes(path: Path) -> bytes:
     if not path.is_file():
@@ -74,14 +85,14 @@ def read_text(path: Path) -> str:
     text = decoded.unicode_markup
     if text is None or "\0" in text or (text and decoded.original_encoding not in _ENCODINGS):
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252", "Save it as UTF-8 text or CSV.", path)
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The numbered lines that are not blank, less only their line ends."""
-    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
-            yield number, line.removesuffix("\n")
+            yield number, line
 
 
 def column_name(text: str) -> str:
@@ -119,11 +130,12 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         raise InputError(
             f"it cannot be read as a table ({error})", fix, path, f"line {start + reader.line_num}"
         ) from None
-    return Table(names, rows, path)
+    _, *after_separators = next(_lines_after(text, start - 1)).split(separator)
+    return Table(names, rows, path, bool(after_separators) and all(cell.startswith(" ") for cell in after_separators))
 
 
 def _lines_after(text: str, count: int) -> Iterator[str]:
-    return islice(io.StringIO(text, newline=None), count, None)
+    return islice(io.StringIO(text), count, None)
 
 
 def _find_header(text: str, required: Sequence[str], path: Path) -> tuple[str, int, list[str]]:

@@ -39,7 +39,7 @@ def bundle(folder: str | PathLike[str], out: str | PathLike[str]) -> list[str]:
 def _contents(record: Record) -> tuple[list[str], list[str]]:
     """The files to copy, and what is withheld: files of the record by path, the user's files and weights by field."""
     lock, folder = record.lock, record.folder
-    paths, personal = giveaways(record)
+    paths, _, personal = giveaways(record)
 
     def reveals(name: str, pattern: re.Pattern[str]) -> bool:
         return not name.endswith(_BINARY) and bool(pattern.search(read_text(record.journal.path(name))))

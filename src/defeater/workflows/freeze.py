@@ -15,6 +15,7 @@ from defeater.record.changes import edits, refuse_altered, refuse_edited
 from defeater.record.files import json_bytes, sha256
 from defeater.record.journal import RECORD, Journal
 from defeater.record.lock import LOCK, Amendment, Input, Lock, aliases, commitment, renamed
+from defeater.record.privacy import giveaways
 from defeater.record.record import ITEMS, PLACES, RECEIPT, SALT, Record, is_frozen
 from defeater.study.base import HELD_OUT, PRIVATE_FILE, STUDY_FILE, Study
 from defeater.study.item import Item, fingerprint
@@ -121,6 +122,9 @@ def _input(path: str, name: str, base: Path) -> Input:
 
 def _amending(draft: Draft, old: Record, reason: str) -> Draft:
     """The draft as the successor of `old`, whose lock and receipt move in with its steps."""
+    if giveaways(old).secrets.search(reason):
+        cause = "the reason names a private field or a local path, and it will be public"
+        raise InputError(cause, "Word it without that.", old.folder, "amend")
     seen: set[str] = set()
     generation = 0
     for entry in old.journal.entries:

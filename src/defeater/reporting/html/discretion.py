@@ -11,7 +11,7 @@ _ANY_PATH = re.compile(rf"(?<![\w.:/>])(?:~|\.\.|[A-Za-z]:)?[\\/]+[\w.-]+[\\/]{_
 
 class Discretion:
     def __init__(self, record: Record) -> None:
-        paths, self._personal = giveaways(record)
+        paths, _, self._personal = giveaways(record)
         self._paths = re.compile(f"(?:{paths.pattern}){_REST}")
 
     def without_paths(self, text: str) -> str:
