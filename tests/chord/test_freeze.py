@@ -79,13 +79,13 @@ CASES = {
     "cannot pass with 4 SAE seeds": {"family": saes(1, 2, 3, 5, 6)},
     "cannot pass with 1 SAE widths": {"family": saes(1, 2, 3, 4, 6)},
     "it is a copy of sae": {"family": saes(0, 1, 2, 3, 5, 6)},
-    "no SAE reads a layer adjacent": {"family": saes(1, 2, 3, 4, 5, 6, adjacent=f"{SITE}.mlp")},
+    "no SAE reads a layer adjacent": {"family": saes(1, 2, 3, 4, 5, 6, adjacent=f"{LATER}:input")},
     "no recipe by which to train": {"family": {"seeds": [1]}},
     "it has the weights of model": {
         "family": {"models": [{"model": {"source": "model"}, "site": SITE, "sae": {"source": "sae-1"}}]}
     },
     "needs an SAE wider": {"grains": [{"kind": "hierarchy"}], "family": saes(1, 2, 3, 4, 6)},
-    "a site is used twice": {"grains": circuit(SITE)},
+    "a site is used twice": {"grains": circuit(f"{LATER}:input")},
     "cannot reach a node that comes before it": {"grains": circuit(ADJACENT)},
     f"the node at {LATER} has 0 SAEs": {"grains": circuit(LATER), "family": saes(1, 2, 3, 4, 5, 6)},
     "keep `rank` at or below `latents`": {"grains": [{"kind": "subspace", "latents": 2, "rank": 3}]},

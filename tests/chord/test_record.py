@@ -101,6 +101,15 @@ def test_only_a_pass_names_the_term(passed, tmp_path):
     assert leaks(tmp_path / "study") == []
 
 
+def test_an_exploratory_run_permits_no_mapping(passed, tmp_path):
+    folder = shutil.copytree(passed, tmp_path / "study")
+
+    verdict = cli("run", folder, "--explore", "steer.doses=[0.04, 0.08]", "--json").json
+
+    assert (verdict["rung"], verdict["decision"], verdict["sentence"]) == (5, "mapping withheld", None)
+    assert leaks(folder / "exploratory") == [] and snapshot(folder / "exploratory")
+
+
 def test_a_bundle_gives_the_same_verdict_without_the_private_file_or_torch(passed, tmp_path):
     defeater.bundle(passed, tmp_path / "bundle")
     script = "import sys, defeater; print(ascii(defeater.verify(sys.argv[1]).verdict.reason), 'torch' in sys.modules)"

@@ -21,9 +21,14 @@ def show(verdict: Verdict) -> None:
     ]
     say(criteria_table(rows), "")
 
-    short = [one for one in verdict.criteria if "." in one.id and one.result is not Result.MET and one.note]
-    if short:
-        say(*(Text.assemble((f"{one.id}: ", "bold"), literal(one.note)) for one in short), "")
+    # One line a gate: its later checks mostly fall with its first, and the report has them all.
+    firsts: dict[str, Text] = {}
+    for check in verdict.criteria:
+        gate, dot, _ = check.id.partition(".")
+        if dot and check.result is not Result.MET and check.note:
+            firsts.setdefault(gate, Text.assemble((f"{check.id}: ", "bold"), literal(check.note)))
+    if firsts:
+        say(*firsts.values(), "")
 
     facts = grid("", "")
     facts.show_header = False

@@ -116,7 +116,7 @@ def _check_family(bench: Bench, members: Sequence[Member], ready: Ready) -> None
 
 
 def _check_grains(study: ChordStudy, members: Sequence[Member]) -> None:
-    homes = [study.unit.site, *study.family.sites]
+    homes = {_tensor(site) for site in (study.unit.site, *study.family.sites)}
     for number, grain in enumerate(study.grains):
         with blaming(field=f"grains[{number}]"):
             if grain.latents > (narrowest := min(member.width for member in members)):
@@ -127,7 +127,7 @@ def _check_grains(study: ChordStudy, members: Sequence[Member]) -> None:
                 continue
             if study.family.models:
                 raise InputError("a circuit's sites belong to one model", "Test each model in a study of its own.")
-            if set(grain.sites) & set(homes) or len(set(grain.sites)) < len(grain.sites):
+            if len(set(map(_tensor, grain.sites)) - homes) < len(grain.sites):
                 fix = "Give each node a site of its own, apart from the unit's and from [family] sites."
                 raise InputError("a site is used twice", fix)
             firsts = [members[index].site for index in family.replicates(study, members)]
@@ -205,7 +205,12 @@ def _check_layers(study: ChordStudy, members: Sequence[Member]) -> None:
         )
 
 
+def _tensor(site: str) -> str:
+    """A block's input is the output of the one before, under another name."""
+    return re.sub(r"(?<=\.)([1-9]\d*):input$", lambda block: str(int(block[1]) - 1), site)
+
+
 def _block(site: str) -> int:
     """-1 for a site outside the numbered blocks."""
-    number = re.search(r"\.(\d+)\b", site)
+    number = re.search(r"\.(\d+)\b", _tensor(site))
     return int(number[1]) if number else -1

@@ -16,8 +16,8 @@ from defeater.record.journal import RESTORE
 from defeater.record.measurement import proofs
 from defeater.record.record import Record
 from defeater.rules.gates import judge as gates
-from defeater.rules.gates.wording import with_term
-from defeater.rules.verdict import Verdict
+from defeater.rules.gates.wording import WITHHELD, with_term
+from defeater.rules.verdict import Outcome, Verdict
 from defeater.study.chord.items import irrelevant
 from defeater.study.item import Item
 
@@ -42,6 +42,9 @@ def judge(record: Record) -> Verdict:
     verdict = gates.judge(found)
     if record.has("term"):
         verdict = with_term(verdict, record.read("term")["term"])
+    if record.lock.exploratory and verdict.outcome is Outcome.PASS:
+        reason = "Mapping withheld: every gate is met, but not by a plan that was fixed in advance."
+        verdict = replace(verdict, reason=reason, details=verdict.details | {"decision": WITHHELD, "sentence": None})
     searches = [
         {"grain": grain.kind, **candidate.selected.model_dump(mode="json")}
         for grain, candidate in zip(stored.study.grains, stored.discovery.candidates, strict=True)
