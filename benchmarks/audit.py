@@ -4,16 +4,15 @@ Set DEFEATER_AUDIT to a finished run of the `audit` template to reuse its SAE an
 """
 
 import csv
-import multiprocessing
 import os
 import re
 import shutil
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import defeater
 from benchmarks.harness import Comparison, main, stopwatch
+from benchmarks.processes import in_new_process
 from defeater.record.record import Record
 
 SEPARATE_STUDIES = 3  # timed, then scaled to all the labels
@@ -33,8 +32,7 @@ def _carry_out(folders: list[Path], device: str):
 
 def carry_out(folders: list[Path], device: str):
     """Freeze and run them in a new process. Its seconds, their verdicts and its peak memory in GiB."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_carry_out, folders, device).result()
+    return in_new_process(_carry_out, folders, device)
 
 
 def suggested(template: Path) -> tuple[Path, list[tuple[int, str]]]:

@@ -9,12 +9,11 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.harness import Comparison, main, stopwatch
+from benchmarks.processes import in_new_process
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the builders of models
 
@@ -29,18 +28,18 @@ def run(device: str, quick: bool) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/kernels"  # a cold start compiles them
         folder = _prepare(Path(scratch), device, full)
-        freezing, _ = _in_new_process(_freeze, folder, device)
-        running, (outcome, peak) = _in_new_process(_run, folder, device)
-        seconds, (timing, rates, stock_scores, stock_pictures) = _in_new_process(_stock, folder, device)
+        freezing, _ = _cold(_freeze, folder, device)
+        running, (outcome, peak) = _cold(_run, folder, device)
+        seconds, (timing, rates, stock_scores, stock_pictures) = _cold(_stock, folder, device)
 
         stock = {f"stock, batch {batch}": rates[batch] for batch in (1, min(rates, key=rates.get))}
         start_up = seconds - timing
         yield Comparison(
-            f"mouth study, {'full size' if full else 'tiny'}, `run` from a cold start",
-            running,
+            f"mouth study, {'full size' if full else 'tiny'}, `freeze` and `run`, each from a cold start",
+            freezing + running,
             {name: start_up + PICTURES * rate for name, rate in stock.items()},
             goal="5x batch 1, and faster than the best batch",
-            note=f"{outcome}; {peak / 1e9:.1f} GB of GPU memory; `freeze` took {freezing:.0f} s more. Stock: "
+            note=f"{outcome}; {peak / 1e9:.1f} GB of GPU memory; {freezing:.0f} s of it is `freeze`. Stock: "
             f"{start_up:.0f} s to start and {PICTURES} pictures at its measured rate",
         )
         for decoder, goal in (("float32", "14 ms"), ("bfloat16", "9 ms"))[: 2 if device.startswith("cuda") else 1]:
@@ -158,9 +157,8 @@ def _vectors(width: int):
     return 30 * np.random.default_rng(0).standard_normal((ARMS, width), np.float32)
 
 
-def _in_new_process(work, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return stopwatch(lambda: process.submit(work, *arguments).result())
+def _cold(work, *arguments):
+    return stopwatch(lambda: in_new_process(work, *arguments))
 
 
 def _release() -> None:

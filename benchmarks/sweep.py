@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
-from multiprocessing import get_context
 
 import torch
 
 from benchmarks.harness import Comparison, main, stopwatch
 from benchmarks.language_models import Workload, add, best_batch, llama_8b, steered, workload
+from benchmarks.processes import in_new_process
 from defeater import LanguageModel
 from defeater.backends.memory import peak_bytes
 
@@ -142,8 +141,7 @@ def run(device: str, quick: bool) -> list[Comparison]:
         results += compare(job, "all", "5x", True)
         smol = LanguageModel.load("HuggingFaceTB/SmolLM2-135M-Instruct", device=device)
         results += compare(workload("SmolLM2, block 15", smol, "model.layers.15", 8, 50, 48), "last", "", False)
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            results.append(process.submit(memory, (128, 640)).result())
+        results.append(in_new_process(memory, (128, 640)))
     return results
 
 

@@ -1,13 +1,11 @@
 """Training TopK SAEs, beside eai-sparsify and SAELens on the same model, tokens, width, k and steps."""
 
 import contextlib
-import multiprocessing
 import resource
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -20,6 +18,7 @@ from torch import Tensor
 
 from benchmarks import sae_peers
 from benchmarks.harness import Comparison, main, stopwatch
+from benchmarks.processes import in_new_process
 from defeater.backends.hooks import Stop, visiting
 from defeater.backends.language.model import LanguageModel
 from defeater.sae.dictionary import Conventions
@@ -177,8 +176,7 @@ def peak_memory(tokens: int) -> tuple[float, float]:
 
 
 def memory(tokens: int) -> Comparison:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        (seconds, peak), (longer, higher) = fresh.map(peak_memory, [tokens, 10 * tokens])
+    (seconds, peak), (longer, higher) = (in_new_process(peak_memory, count) for count in (tokens, 10 * tokens))
     note = (
         f"peak {higher:.0f} MiB, against {peak:.0f} MiB and {seconds:.1f} s for a tenth of the tokens; "
         f"all the activations would take {10 * tokens * 256 * 4 / 2**20:.0f} MiB"

@@ -1,5 +1,6 @@
 """From a study's `[model]` table to its back end, importing only the one that it needs."""
 
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 
@@ -9,3 +10,9 @@ from defeater.study.model import ModelSpec
 def package(spec: ModelSpec) -> ModuleType:
     """It offers `model_files(spec, offered)`, `scorer_files(metric, offered)` and `open_backend(spec, resources)`."""
     return import_module(f"defeater.backends.{spec.kind}")
+
+
+def import_libraries(spec: ModelSpec) -> None:
+    """Ahead of need. A library that is missing is reported when the back end is opened."""
+    with suppress(ImportError):
+        import_module(f"defeater.backends.{spec.kind}.model")

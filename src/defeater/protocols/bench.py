@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from defeater.backends.interface import Backend, Resources
-from defeater.backends.opening import package
+from defeater.backends.opening import import_libraries, package
 from defeater.errors import ChangedError, blaming
 from defeater.record import hub
 from defeater.record.pins import Pin, pin
@@ -20,6 +20,7 @@ from defeater.study.section import Sourced
 if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
 
+T = TypeVar("T")
 Scorer = Callable[[list[str], list[str]], Sequence[float]]
 
 
@@ -44,11 +45,12 @@ class Bench:
     @classmethod
     def pinning(cls, study: Study, base: Path, equipment: Equipment) -> "Bench":
         """For a study that is not frozen: find its weights, and pin them as they are now."""
-        pins, folders = {}, {}
-        for field, (source, revision, choose) in _sources(study).items():
+        sources, found = _sources(study), {}
+        for field, (source, revision, choose) in sources.items():
             with blaming(field=f"{field}.source"):
-                located = hub.locate(source, choose, revision, base)
-                pins[field], folders[source] = pin(source, located), located.folder
+                found[field] = hub.locate(source, choose, revision, base)
+        pins = _hashing({field: partial(pin, sources[field][0], located) for field, located in found.items()}, study)
+        folders = {pins[field].source: located.folder for field, located in found.items()}
         bench = cls(study, base, pins, folders, equipment)
         spec = study.model
         if isinstance(spec, LanguageSpec) and spec.start_token is None and "sae" in pins:
@@ -57,19 +59,21 @@ class Bench:
         return bench
 
     @classmethod
-    def pinned(cls, study: Study, base: Path, pins: Mapping[str, Pin], equipment: Equipment) -> "Bench":
-        """For a frozen study: fetch exactly what it pinned."""
+    def pinned(
+        cls, study: Study, base: Path, pins: Mapping[str, Pin], equipment: Equipment, to_open: bool = True
+    ) -> "Bench":
+        """For a frozen study: fetch exactly what it pinned. Not `to_open`, it is only checked."""
         folders = {}
-        with ThreadPoolExecutor() as threads:  # a model and its scorer may each take seconds to hash
-            fetched = {field: threads.submit(frozen.fetch, base) for field, frozen in pins.items()}
         for field, frozen in pins.items():
             with blaming(field=f"{field}.source"):
-                folder = folders[frozen.source] = fetched[field].result()
+                folder = folders[frozen.source] = frozen.fetch(base)
                 if frozen.commit is None and (base / Path(frozen.source).expanduser()).is_dir():
-                    added = set(_sources(study)[field][2](hub.listing(folder))) - set(frozen.files)
-                    if added:
+                    present = {*hub.listing(folder), *frozen.files}
+                    if added := set(_sources(study)[field][2](sorted(present))) - set(frozen.files):
                         cause = f"{', '.join(sorted(added))} would be loaded, and was added after the freeze"
                         raise ChangedError(cause, "Move it out of that folder.", frozen.source)
+        checks = {field: partial(frozen.refuse_changed, folders[frozen.source]) for field, frozen in pins.items()}
+        _hashing(checks, study if to_open else None)
         return cls(study, base, pins, folders, equipment)
 
     @cached_property
@@ -106,6 +110,20 @@ class Bench:
     def expecting(self, cells: int) -> None:
         """Say how large the job is, before the back end opens."""
         self.equipment = replace(self.equipment, expected_cells=cells)
+
+
+def _hashing(jobs: Mapping[str, Callable[[], T]], opening: Study | None) -> dict[str, T]:
+    """Hashing weights and importing a back end each take seconds, so they are done at once."""
+
+    def blamed(field: str) -> T:
+        with blaming(field=f"{field}.source"):
+            return jobs[field]()
+
+    with ThreadPoolExecutor() as threads:
+        results = threads.map(blamed, jobs)
+        if opening:
+            import_libraries(opening.model)
+        return dict(zip(jobs, results, strict=True))
 
 
 def _sources(study: Study) -> dict[str, tuple[str, str | None, hub.Chooser]]:

@@ -9,6 +9,8 @@ from defeater.record import hub
 from defeater.record.files import sha256
 from defeater.study.section import Section
 
+_RESTORE = "Restore the files that were frozen."
+
 
 class Pin(Section):
     source: str
@@ -22,23 +24,22 @@ class Pin(Section):
         path = base / Path(self.source).expanduser()
         return path.parent if path.is_file() else path if path.is_dir() else None
 
-    def differences(self, folder: Path) -> dict[str, str]:
-        """The files that are "missing" or have "changed"."""
-        found = _hashes(folder, [name for name in self.files if (folder / name).is_file()])
-        return {
-            name: "changed" if name in found else "missing"
-            for name, digest in self.files.items()
-            if found.get(name) != digest
-        }
-
     def fetch(self, base: Path) -> Path:
-        """The folder of a copy that is the pinned one, byte for byte."""
-        folder = hub.download(self.source, self.commit, list(self.files)) if self.commit else self.nearby(base)
-        faults = self.differences(folder) if folder else dict.fromkeys(self.files, "missing")
-        if folder is None or faults:
-            cause = ", ".join(f"{name} is {fault}" for name, fault in faults.items())
-            raise ChangedError(f"since the freeze, {cause}", "Restore the files that were frozen.", self.source)
+        """The folder of a copy, downloaded if need be, and not yet checked."""
+        if self.commit:
+            return hub.download(self.source, self.commit, list(self.files))
+        if (folder := self.nearby(base)) is None:
+            raise ChangedError("it is missing", _RESTORE, self.source)
         return folder
+
+    def refuse_changed(self, folder: Path, partial: bool = False) -> bool:
+        """Whether every file is there. Only a `partial` copy may lack some, and none may differ."""
+        found = _hashes(folder, [name for name in self.files if (folder / name).is_file()])
+        faults = [f"{name} has changed" for name, digest in found.items() if digest != self.files[name]]
+        faults += [f"{name} is missing" for name in self.files if name not in found and not partial]
+        if faults:
+            raise ChangedError(f"since the freeze, {', '.join(faults)}", _RESTORE, self.source)
+        return len(found) == len(self.files)
 
 
 def pin(source: str, located: hub.Located) -> Pin:

@@ -90,7 +90,12 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     match path.suffix.lower():
         case ".csv" | ".tsv":
             table = read_table(path, ["latent", "label"])
-            for row, latent in zip(table.rows, table.whole_numbers("latent"), strict=True):
+            rows = (
+                table.verbatim_rows()
+                if any(name.startswith(("target", "contrast")) for name in table.columns)
+                else table.rows
+            )
+            for row, latent in zip(rows, table.whole_numbers("latent"), strict=True):
                 yield f"line {row.line}", row.cells | {"latent": latent}
         case ".jsonl" | ".gz":
             lines = read_lines(path) if path.suffix.lower() == ".jsonl" else enumerate(_unzipped(path).splitlines(), 1)

@@ -34,7 +34,7 @@ def freeze(folder: str | PathLike[str], *, amend: str | None = None, device: str
             refuse_altered(old)
         if amend is None:
             refuse_edited(old)
-            Bench.pinned(old.study, folder, old.lock.pins, Equipment())
+            Bench.pinned(old.study, folder, old.lock.pins, Equipment(), to_open=False)
             return old.lock
     if amend is not None and not (old and amend.strip()):
         raise InputError("an amendment needs a frozen study and a reason", "Leave it out, or say why.", folder, "amend")

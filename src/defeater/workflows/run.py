@@ -36,7 +36,8 @@ def run(
         refuse_altered(record)
         refuse_edited(record)
         equipment = Equipment(device, model, None if record.finished else checked_scorer(record, scorer))
-        return carry_out(record, Bench.pinned(record.study, record.base, record.lock.pins, equipment), workers)
+        bench = Bench.pinned(record.study, record.base, record.lock.pins, equipment, to_open=not record.finished)
+        return carry_out(record, bench, workers)
 
 
 def carry_out(record: Record, bench: Bench, workers: str | None = None) -> Verdict:

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from defeater.errors import ChangedError, InputError
+from defeater.errors import ChangedError, InputError, blaming
 from defeater.protocols.bench import Bench, Equipment, Scorer
 from defeater.protocols.kinds import judge
 from defeater.protocols.recheck import recheck
@@ -87,10 +87,8 @@ def _check_weights(record: Record, field: str) -> bool:
     folder = pin.nearby(record.base)
     if folder is None and (pin.commit or leaves_folder(pin.source) or f"{field}.source" in record.withheld):
         return False
-    faults = pin.differences(folder) if folder else dict.fromkeys(pin.files, "missing")
-    if wrong := [f"{name} is {fault}" for name, fault in faults.items() if fault == "changed" or not pin.commit]:
-        raise ChangedError(", ".join(wrong), "Restore the files that were frozen.", pin.source, f"{field}.source")
-    return not faults
+    with blaming(field=f"{field}.source"):
+        return pin.refuse_changed(folder or pin.fetch(record.base), partial=bool(pin.commit))
 
 
 def derived(record: Record) -> Verdict:
