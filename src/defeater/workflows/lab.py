@@ -49,6 +49,7 @@ def _result(examination: Examination, rule: str) -> dict[str, Any]:
     if rule == "classic":
         failed = examination.classic()
         return result | {"decision": WITHHELD if failed else PERMITTED, "failed_gates": failed}
-    verdict = examination.strict().as_json()
-    kept = ("decision", "outcome", "reason", "rung", "failures", "criteria")
-    return result | {"failed_gates": verdict["failed"]} | {key: verdict[key] for key in kept}
+    verdict = examination.strict()
+    result |= {key: verdict.details[key] for key in ("decision", "rung", "failures")}
+    result |= {"failed_gates": verdict.failed, "outcome": verdict.outcome, "reason": verdict.reason}
+    return result | {"criteria": [vars(finding) for finding in verdict.criteria]}
