@@ -1,5 +1,6 @@
 """From a study's `[model]` table to its back end, importing only the one that it needs."""
 
+import gc
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
@@ -14,5 +15,11 @@ def package(spec: ModelSpec) -> ModuleType:
 
 def import_libraries(spec: ModelSpec) -> None:
     """Ahead of need. A library that is missing is reported when the back end is opened."""
-    with suppress(ImportError):
-        import_module(f"defeater.backends.{spec.kind}.model")
+    collecting = gc.isenabled()
+    gc.disable()  # collecting would take a fifth of the time, and find nothing
+    try:
+        with suppress(ImportError):
+            import_module(f"defeater.backends.{spec.kind}.model")
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,5 +1,7 @@
 """The `defeater` command."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -41,6 +43,7 @@ for _name in _COMMANDS.split():
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python spends half a second on the way out, collecting torch's objects
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write any character, whatever the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
