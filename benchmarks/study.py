@@ -68,7 +68,7 @@ def script(values: dict, positions: str, dose: float, device: str, began: float)
 
     tokenizer = AutoTokenizer.from_pretrained(values["model"])
     model = AutoModelForCausalLM.from_pretrained(values["model"], dtype=values["dtype"], device_map=device).eval()
-    rows = load_file(Path(values["sae"]) / "sae_weights.safetensors", device)["W_dec"]
+    rows = load_file(Path(values["sae"]) / "sae_weights.safetensors")["W_dec"].to(device)
     ids = {
         split: torch.tensor(tokenizer(values[split])["input_ids"], device=device)
         for split in ("calibration", "reference", "test")
