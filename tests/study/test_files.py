@@ -12,7 +12,7 @@ from defeater.errors import InputError
 from defeater.study import items, tables
 from defeater.study.items import read_items
 from defeater.study.load import load_study
-from defeater.workflows.init import TEMPLATES
+from defeater.workflows.init import TEMPLATES, init
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -161,8 +161,8 @@ def test_a_study_reads_the_same_from_a_windows_editor(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("template", sorted(path.parent.name for path in TEMPLATES.glob("*/study.toml")))
-def test_every_template_is_a_valid_study_with_separate_splits(template):
-    splits = load_study(TEMPLATES / template).read_items(TEMPLATES / template)
+def test_every_template_is_a_valid_study_with_separate_splits(template, tmp_path):
+    splits = load_study(init(tmp_path, template)).read_items(tmp_path)
 
     items.refuse_overlap(splits)
     assert splits["test"]

@@ -11,13 +11,13 @@ from defeater.record.record import is_frozen
 from defeater.rules.verdict import Verdict
 from defeater.study.base import STUDY_FILE
 from defeater.workflows.freeze import freeze
-from defeater.workflows.init import TEMPLATES
+from defeater.workflows.init import TEMPLATES, copy_into, template_files
 from defeater.workflows.run import run
 from defeater.workflows.train import train
 
 # Each is the steering template's items with a study file of its own, which holds the rule that picks its latent.
 _STUDIES = sorted((TEMPLATES.parent / "demo").glob("*.toml"), reverse=True)
-_TEMPLATE = TEMPLATES / "steering"
+_TEMPLATE = "steering"
 _SAE = "sae"
 
 
@@ -33,10 +33,10 @@ def demonstrate(folder: Path, device: str | None) -> Iterator[tuple[str, Verdict
     if unfrozen := [study for study in _STUDIES if not is_frozen(folder / study.stem)]:
         console.print("Training a small SAE on text that distilgpt2 writes itself.")
         # With the template's recipe, site and discovery items, and none of its held-out prompts.
-        [trained] = train(_TEMPLATE, folder / _SAE, device=device)
+        [trained] = train(TEMPLATES / _TEMPLATE, folder / _SAE, device=device)
         for study in unfrozen:
-            shutil.copytree(_TEMPLATE, folder / study.stem, copy_function=shutil.copyfile, dirs_exist_ok=True)
-            shutil.copytree(trained.folder, folder / study.stem / _SAE, dirs_exist_ok=True)
+            copy_into(folder / study.stem, template_files(_TEMPLATE))
+            copy_into(folder / study.stem / _SAE, trained.folder.iterdir())
             shutil.copyfile(study, folder / study.stem / STUDY_FILE)
     for study in _STUDIES:
         console.print(f"Freezing and running {folder / study.stem}.")
