@@ -173,7 +173,8 @@ class Record:
     @cached_property
     def _splits(self) -> dict[str, list[Item]]:
         def item(row: dict[str, Any]) -> Item:
-            return Item(**row | {side: tuple(row.get(side, ())) for side in ("target", "contrast")})
+            target, contrast = (tuple(row.pop(side, ())) for side in ("target", "contrast"))
+            return Item(target=target, contrast=contrast, **row)
 
         return {split: list(map(item, rows)) for split, rows in json.loads(self.content(self.own(ITEMS))).items()}
 

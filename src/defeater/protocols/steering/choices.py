@@ -55,7 +55,7 @@ def matched_controls(density: np.ndarray, latents: Sequence[int], count: int, se
         raise not_finite("The activations of the reference items are not finite.")
     draws = [draw_controls(density, density[latent], latents, count, seed + n) for n, latent in enumerate(latents)]
     if None in draws:
-        live = np.count_nonzero(np.delete(density, latents))
+        live = int(np.count_nonzero(np.delete(density, latents)))
         finding = Finding("controls", "live latents", Result.REFUTED, live, count, needs=f">= {count}")
         reason = f"Only {live} other latents fire on the reference items, too few for {count} controls."
         raise Halt(Outcome.NOT_RUN, reason, finding)
