@@ -1,7 +1,7 @@
 """Verdicts in the terminal. Users' and models' text is never read as markup or as control codes."""
 
 import re
-import shutil
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -27,7 +27,8 @@ def number(value: float | None) -> str:
 
 
 def say(*parts: RenderableType, indent: int = 0) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=shutil.get_terminal_size((120, 24)).columns)
+    # In a file or a pipe nothing is wrapped, so that it can be searched.
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
     for part in parts or [""]:
         console.print(Padding.indent(part, indent) if indent else part)
 

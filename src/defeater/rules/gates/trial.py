@@ -47,7 +47,9 @@ class Trial:
     def failures(self, result: Result = Result.REFUTED) -> list[Failure]:
         if self.fault:
             return []
-        return list(dict.fromkeys(failure for gate in self.gates for failure in gate.failures(result)))
+        found = dict.fromkeys(failure for gate in self.gates for failure in gate.failures(result))
+        # A unit that tracks the words fails much else for that reason, so that failure leads.
+        return sorted(found, key=lambda failure: failure not in ("never targeted", "lexical association"))
 
     def allows(self, following: Attempt) -> bool:
         """Whether the frozen condition for stepping up holds. Open checks count only if none is refuted."""
