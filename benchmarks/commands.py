@@ -45,7 +45,7 @@ def heavy(study: Path, device: str) -> Iterator[Comparison]:
 
 
 def reading(scratch: Path) -> Iterator[Comparison]:
-    for rows in 1, 20_000, 200_000:
+    for rows in 2_000, 20_000, 200_000:
         lines = (
             f'"Prompt number {row}, about as long as real ones are, ends with the", dog, car\n' for row in range(rows)
         )
@@ -57,10 +57,10 @@ def reading(scratch: Path) -> Iterator[Comparison]:
 def run(device: str, quick: bool) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        yield from reading(scratch)  # first, because a child process inherits its parent's peak
         seconds, peak = command("demo", scratch / "demo", "--device", device)
         yield Comparison("`demo`", seconds, goal="180 s, 3 GB", note=f"{peak:.1f} GB")
         yield from light(scratch / "demo" / "religion", scratch)
-        yield from reading(scratch)
         if not quick:
             yield from heavy(scratch / "demo" / "religion", device)
             yield Comparison("`error-rates`", command("error-rates")[0], goal="60 s")

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.harness import Comparison, main, stopwatch
 from benchmarks.processes import in_new_process
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the builders of models
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))  # for the builders of models
 
 PICTURES = 2400  # 5 calibration prompts under 4 arms and 20 test prompts under 23, each with 5 seeds
 ARMS = 22

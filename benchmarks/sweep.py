@@ -135,13 +135,14 @@ def run(device: str, quick: bool) -> list[Comparison]:
     if device.startswith("cuda"):
         job = workload("Llama-8B shape, layer 19", llama_8b(device), "model.layers.19", 32, 128)
         return [*compare(job, "last", "50x", False), *compare(job, "all", "2x", False)]
+    # Memory comes first, because a child process inherits its parent's peak.
+    results = [] if quick else [in_new_process(memory, (128, 640))]
     job = workload("GPT-2, block 8", LanguageModel.load(GPT2, device=device), "transformer.h.8", 16, 100)
-    results = list(compare(job, "last", "40x", not quick))
+    results += compare(job, "last", "40x", not quick)
     if not quick:
         results += compare(job, "all", "5x", True)
         smol = LanguageModel.load("HuggingFaceTB/SmolLM2-135M-Instruct", device=device)
         results += compare(workload("SmolLM2, block 15", smol, "model.layers.15", 8, 50, 48), "last", "", False)
-        results.append(in_new_process(memory, (128, 640)))
     return results
 
 
