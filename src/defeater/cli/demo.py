@@ -4,7 +4,7 @@ from defeater.cli.common import AsJson, Device, Folder, print_json
 
 
 def demo(folder: Folder = Path("defeater-demo"), device: Device = None, as_json: AsJson = False) -> None:
-    """Train a small SAE and test two plausible labels on distilgpt2."""
+    """Train a small SAE and test two plausible labels."""
     from defeater.reporting.terminal import literal, say, show_verdict
     from defeater.workflows.demo import demonstrate
 

@@ -14,7 +14,7 @@ def error_rates(
     seed: Annotated[int, typer.Option(min=0)] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Measure the rules' false-pass rates and power on planted worlds."""
+    """Measure the rules' error rates on planted worlds."""
     # The arrays are small, so threads inside one worker would only fight the other workers.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from defeater.reporting.error_rates import show

@@ -12,7 +12,7 @@ Effect = Annotated[
 def pilot(
     folder: Folder, effect: Effect = None, device: Device = None, scorer: ScorerName = None, as_json: AsJson = False
 ) -> None:
-    """From calibration items alone: the dose curve, power, items needed, time and memory."""
+    """Size a study on its calibration items. Gives the dose curve, power, items needed, time and memory."""
     from defeater.reporting.pilot import show
     from defeater.workflows.pilot import pilot
     from defeater.workflows.scorer import import_scorer

@@ -2,7 +2,7 @@ from defeater.cli.common import AsJson, Folder, print_json
 
 
 def report(folder: Folder, as_json: AsJson = False) -> None:
-    """Write DIR/report.html, one page with all that the study found."""
+    """Write the findings as one page, DIR/report.html."""
     from defeater.workflows.report import report
 
     path = report(folder).path

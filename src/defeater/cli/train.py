@@ -36,7 +36,7 @@ def train(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train one SAE, or a family over sites, widths and seeds, from one pass over the model. Repeat it to resume."""
+    """Train one SAE, or a family. All sites, widths and seeds share one pass over the model. Repeat it to resume."""
     from defeater.reporting.saes import show_trained
     from defeater.workflows.train import train
 
