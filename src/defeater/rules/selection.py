@@ -48,12 +48,6 @@ class Moments:
         return Association(covariance / spread, np.divide(covariance, scale, np.zeros_like(scale), where=scale > 0))
 
 
-def associate(latents: np.ndarray, values: np.ndarray) -> Association:
-    moments = Moments()
-    moments.add(latents, values)
-    return moments.association()
-
-
 def rank(scores: np.ndarray, either_sign: bool) -> np.ndarray:
     """The latents with a positive score (or any but zero), best first. A tie goes to the lower id."""
     merit = np.abs(scores) if either_sign else scores

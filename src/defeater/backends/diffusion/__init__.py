@@ -33,5 +33,5 @@ def open_backend(spec: DiffusionSpec, resources: Resources) -> Backend:
 
 
 def _need_extra() -> None:
-    if not (find_spec("diffusers") and find_spec("PIL")):
+    if not find_spec("diffusers"):
         raise missing_extra("diffusion", "a study of a diffusion model")

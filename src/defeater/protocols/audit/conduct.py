@@ -33,14 +33,12 @@ def conduct(session: Session) -> None:
 
 def _prepare(session: Session) -> "Run":
     record, stored = session.record, Stored(session.record)
-    study, items = stored.study, record.items("calibration")
+    study = stored.study
     declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), design.surveyed(study.steer)
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = groundwork.study_sae(session, declared, design.surveyed(study.steer))
-    load = record.step(
-        "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)
-    )
+    sae = groundwork.study_sae(session, declared, whole)
+    load = groundwork.record_load_check(session, sae, declared, study.steer, study.rule)
     site = stored.site()
 
     def survey() -> Step:

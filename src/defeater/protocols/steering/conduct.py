@@ -33,15 +33,12 @@ def conduct(session: Session) -> None:
 def calibrate(session: Session) -> "Run":
     """Everything before the seal."""
     record, stored = session.record, Stored(session.record)
-    study, items = stored.study, record.items("calibration")
+    study = stored.study
     declared, seeds = str(study.feature.site), study.steer.seeds or ()
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
     sae = None if study.feature.vector else groundwork.study_sae(session, declared, design.surveyed(study.steer))
-    whole = design.surveyed(study.steer)
-    load = record.step(
-        "load", lambda: groundwork.load_check(session.backend, sae, declared, items, seeds, study.rule, whole)
-    )
+    load = groundwork.record_load_check(session, sae, declared, study.steer, study.rule)
     site = stored.site()
     found = record.step("unit", lambda: groundwork.describe_unit(session, study, sae, site))
     stored.controls()

@@ -35,6 +35,14 @@ def study_sae(session: Session, site: str, positions: Positions) -> "Dictionary"
     return session.train([spec.train], [site], task_items=session.record.items("discovery"), positions=positions)[0]
 
 
+def record_load_check(session: Session, sae: "Dictionary | None", site: str, steer: Steer, rule: Rule) -> Step:
+    """The step "load", on the calibration items."""
+    items, seeds = session.record.items("calibration"), steer.seeds or ()
+    return session.record.step(
+        "load", lambda: load_check(session.backend, sae, site, items, seeds, rule, surveyed(steer))
+    )
+
+
 def load_check(
     backend: Backend,
     sae: "Dictionary | None",
