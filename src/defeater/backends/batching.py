@@ -19,7 +19,8 @@ class TooLargeError(InputError):
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    held = torch.cuda.memory_stats_as_nested_dict(device)  # once: `memory_reserved` and its like each flatten it all
+    cached = held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"] if held else 0
     return torch.cuda.mem_get_info(device)[0] + cached
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from defeater.backends.devices import sent
 from defeater.backends.interface import Add, Edit, Latents
 
 
@@ -15,13 +16,13 @@ def displacement(edit: Edit, seen: Tensor, items: Tensor, slots: Tensor) -> Tens
     """
 
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, dtype=torch.float32).to(seen.device, non_blocking=True)
+        return sent(array, seen.device, torch.float32)
 
     def by_position(array: np.ndarray) -> Tensor:
         values = on_device(array)
         if values.ndim == 1:
             return values
-        rows = items.to(seen.device, non_blocking=True)
+        rows = sent(items, seen.device)
         return values[rows, None] if values.ndim == 2 else values[rows[:, None], slots]
 
     if isinstance(edit, Add):

@@ -11,6 +11,7 @@ from torch.nn.functional import conv2d, pad
 
 from defeater.backends.diffusion import kernels
 from defeater.backends.diffusion.kernels import Measured
+from defeater.backends.gating import gated
 
 
 def fused_layers(unet: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
@@ -22,7 +23,8 @@ def fused_layers(unet: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
         return kernels.normalise(kernels.measure(x), norm, silu=False)
 
     def gated_gelu(layer: Any, x: Tensor) -> Tensor:
-        return kernels.gated_gelu(layer.proj(x))
+        value, gate = layer.proj(x).chunk(2, -1)
+        return gated(gate, value, "gelu")
 
     faster: dict[type, Callable[..., Tensor]] = {nn.GroupNorm: group_norm, GEGLU: gated_gelu}
     return {module: partial(faster[type(module)], module) for module in unet.modules() if type(module) in faster}

@@ -58,14 +58,6 @@ def normalise(x: Measured, norm: nn.GroupNorm, silu: bool) -> Tensor:
     return out
 
 
-def gated_gelu(x: Tensor) -> Tensor:
-    """The first half of the last axis times the GELU of the second half."""
-    width = x.shape[-1] // 2
-    out = x.new_empty(*x.shape[:-1], width)
-    _gated_gelu[(out.numel() // width * triton.cdiv(width, 1024),)](x.contiguous(), out, width, 1024)
-    return out
-
-
 def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
@@ -170,13 +162,3 @@ def _normalise(
     if SILU:
         value *= tl.sigmoid(value)
     tl.store(Out + here, value, inside)
-
-
-@triton.jit
-def _gated_gelu(X, Out, width, BLOCK: tl.constexpr):
-    across = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // across).to(tl.int64)
-    c = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(X + 2 * row * width + c, c < width).to(tl.float32)
-    gate = tl.load(X + (2 * row + 1) * width + c, c < width).to(tl.float32)
-    tl.store(Out + row * width + c, value * gate * 0.5 * (1 + tl.erf(gate * 0.7071067811865476)), c < width)

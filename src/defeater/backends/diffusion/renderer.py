@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from itertools import groupby
 from math import prod
 from typing import NamedTuple, cast
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from defeater.backends.batching import fitting, in_batches
+from defeater.backends.devices import has_triton, sent
 from defeater.backends.diffusion import prefix
 from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.prefix import Prefix
@@ -22,7 +22,6 @@ from defeater.backends.diffusion.sampler import Cell, Sampler
 from defeater.backends.diffusion.sites import Place, Sites, Steering, editor, first_visit, reader
 from defeater.backends.hooks import Stop, Visitor, visiting
 from defeater.backends.interface import UNSTEERED, Add, Arm, Edit
-from defeater.progress import log
 
 # A batch gains nothing once its first feature map has this many bytes. A GPU needs large ones to hide kernel launches.
 _USEFUL_BYTES = {"cuda": 1 << 27, "cpu": 1 << 23}
@@ -51,18 +50,11 @@ class Renderer:
     def fuse(self) -> None:
         """Use the Triton kernels from now on, where they can be had. Compiling them takes a few seconds."""
         sampler = self._sampler
-        if sampler.device.type != "cuda" or not find_spec("triton"):
+        if not has_triton(sampler.device):
             return
         from defeater.backends.diffusion.fusion import FusedDecoder, fused_layers
 
-        layers = fused_layers(sampler.unet)
-        try:
-            with prefix.replacing(layers):
-                sampler.rehearse()
-        except Exception as error:  # no C compiler, or a GPU that Triton does not know
-            log.warning("The fused GPU kernels could not be built, so pictures will take longer (%s).", error)
-            return
-        self._layers = layers
+        self._layers = fused_layers(sampler.unet)
         sampler.unet.to(memory_format=torch.channels_last)
         self._decoder = FusedDecoder(sampler.vae) if FusedDecoder.fits(sampler.vae) else None
 
@@ -131,13 +123,13 @@ class Renderer:
         return sampler.denoise([row.cell for row in rows], around)
 
     def _steerings(self, rows: Sequence[Row]) -> list[Steering]:
-        upload = self._sampler.upload
-        items = upload([row.item for row in rows], torch.long)
+        device = self._sampler.device
+        items = sent([row.item for row in rows], device)
 
         def uploaded(edit: Edit) -> Edit:
             if not isinstance(edit, Add):
                 return edit
-            return replace(edit, vector=cast(np.ndarray, upload(edit.vector, torch.float32)))
+            return replace(edit, vector=cast(np.ndarray, sent(edit.vector, device, torch.float32)))
 
         steerings, start = [], 0
         for arm, run in groupby(rows, lambda row: row.arm):

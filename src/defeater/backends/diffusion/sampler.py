@@ -10,6 +10,7 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from defeater.backends.devices import sent
 from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.errors import InputError
 from defeater.study.diffusion import DiffusionSpec
@@ -103,10 +104,6 @@ class Sampler:
 
         return [] if self.vae is None else self._memo.fetch("text", prompts, compute)
 
-    def upload(self, values: Any, dtype: torch.dtype) -> Tensor:
-        """A plain copy to a GPU waits for all the work queued there, and then leaves it idle."""
-        return torch.as_tensor(values, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
-
     def rehearse(self) -> None:
         """One UNet call, for hooks to see the shapes. It needs none of the declared noise, so any device will do."""
         given = torch.zeros(self.copies, self.unet.config.in_channels, *self.grid, device=self.device, dtype=self.dtype)
@@ -114,7 +111,7 @@ class Sampler:
             self._predict(given, self.pipeline.scheduler.timesteps[0], self._conditions([""]))
 
     def _predict(self, given: Tensor, time: Tensor, conditions: dict[str, Any]) -> Tensor:
-        return self.unet(given, self.upload(time, time.dtype), **conditions, return_dict=False)[0]
+        return self.unet(given, sent(time, self.device), **conditions, return_dict=False)[0]
 
     def _conditions(self, prompts: list[str]) -> dict[str, Any]:
         if not (encoded := self.encode(prompts)):
@@ -127,7 +124,7 @@ class Sampler:
         conditions: dict[str, Any] = {"encoder_hidden_states": stacked(0)}
         if self._is_xl:
             pooled = stacked(2)
-            frame = self.upload([*self.size, 0, 0, *self.size], self.dtype).repeat(len(pooled), 1)
+            frame = sent([*self.size, 0, 0, *self.size], self.device, self.dtype).repeat(len(pooled), 1)
             conditions["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": frame}
         if (width := self.unet.config.time_cond_proj_dim) is not None:
             guidance = torch.tensor(self.spec.guidance - 1).repeat(len(prompts))

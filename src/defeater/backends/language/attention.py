@@ -15,7 +15,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from defeater.backends.language.forest import sent
+from defeater.backends.devices import sent
+from defeater.backends.language.fusion import kernels_for
 from defeater.backends.language.rows import Rows, Tags
 
 NAME = "defeater"
@@ -71,6 +72,8 @@ class Attention:
             mixed = _causal(queries, own, scale)
         elif fused:
             mixed = _joined(queries, segments, mask, scale)
+        elif s_aux is None and (kernels := kernels_for(queries)):
+            mixed = kernels.attended(queries, [segment[:2] for segment in segments], mask, scale, softcap)
         else:
             mixed = _by_segment(queries, segments, mask, scale, softcap, s_aux)
         return rows.scatter(mixed, len(query))
@@ -144,10 +147,7 @@ def _by_segment(
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """In float32, as the fused kernels keep them."""
-    queries = queries.view(len(keys), -1, keys.shape[-1])
-    if queries.is_cuda and queries.dtype.itemsize == 2:
-        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
-    return torch.bmm(queries.float(), keys.float().mT)
+    return torch.bmm(queries.view(len(keys), -1, keys.shape[-1]).float(), keys.float().mT)
 
 
 current: ContextVar[Attention] = ContextVar("attention")

@@ -145,7 +145,7 @@ class Engine:
         model = self.model
         # Offloaded weights lie on no device until they are used.
         device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
-        state = device, model.dtype, [(one, *one._forward_pre_hooks, *one._forward_hooks) for one in model.modules()]
+        state = device, model.dtype, _arrangement(model)
         if state == self._mounted:
             return
         self.device, self.dtype = device, dtype_name(model)
@@ -212,3 +212,11 @@ class Engine:
             torch.no_grad(),
         ):
             yield
+
+
+def _arrangement(model: Any) -> list[object]:
+    """Its modules and their hooks. `modules()` takes three times as long, and the GPU waits for this."""
+    modules = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return [(module, *module._forward_pre_hooks, *module._forward_hooks) for module in modules]

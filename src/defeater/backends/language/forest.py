@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from defeater.backends.language.prompts import Prompt
 from defeater.study.positions import Positions
@@ -74,8 +72,3 @@ class Forest:
 
     def joined(self, by_tree: Sequence[Sequence[int]]) -> np.ndarray:
         return np.concatenate([start + np.array(own, int) for start, own in zip(self.starts, by_tree, strict=False)])
-
-
-def sent(array: np.ndarray, device: torch.device) -> Tensor:
-    """On the device, without waiting for the work that is queued there."""
-    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from defeater.backends.interface import UNSTEERED, Activations, Damage, LogProbs, Readout
 from defeater.backends.language.forest import Forest, Tree
+from defeater.backends.language.fusion import log_total
 from defeater.backends.language.path import Head, Outputs, Prepared
 from defeater.backends.language.prompts import Prompt, Prompter
 from defeater.backends.language.questions import Questions, Sum, answers_of, encoded
@@ -135,8 +136,7 @@ class Reader:
         tiles = list(self.head.tiles(states)) if first else self.head.tiles(states)
         parts, expected = [], []
         for index, tile in enumerate(tiles):
-            # The same as `logsumexp`, but fused, and in float32 without a float32 copy of the logits.
-            parts.append(tile.amax(-1) - tile.log_softmax(-1, dtype=torch.float32).amax(-1))
+            parts.append(log_total(tile))
             if self._unsteered:
                 expected.append((tile * self._unsteered[index]).sum(-1))
         normaliser = torch.stack(parts).double().logsumexp(0)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from defeater.backends.language.forest import Forest, sent
+from defeater.backends.devices import sent
+from defeater.backends.language.forest import Forest
 
 ENDLESS = np.iinfo(int).max
 

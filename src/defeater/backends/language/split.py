@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from defeater.backends.devices import sent
 from defeater.backends.hooks import Stop
 from defeater.backends.interface import Activations, Arm
 from defeater.backends.language.attention import Attention, Segment, Segments
-from defeater.backends.language.forest import Forest, sent
+from defeater.backends.language.forest import Forest
 from defeater.backends.language.path import Chooser, Outputs
 from defeater.backends.language.rows import ENDLESS, Rows, Tags, rows_of
 from defeater.backends.language.sites import Sites

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from defeater.backends.hooks import Stop, Visitor, main_input, twin, visiting
 from defeater.backends.language import attention
 from defeater.backends.language.attention import Attention
-from defeater.backends.language.kernels import quicken
+from defeater.backends.language.fusion import quicken
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.visits import Visit
 
