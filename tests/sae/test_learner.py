@@ -73,7 +73,8 @@ def test_the_dense_products_equal_the_sparse_ones(across_rows):
     def products(kind):
         rows, latents = kind.operand(x.float()), kind.operand(encoder.float())
         code = kind(rows, encoder.float(), torch.arange(8) / 8, 2, across_rows)
-        return code.decode(latents), *code.collect(code.dots(rows, latents), rows)
+        dots = code.dots(rows, latents)
+        return code.decode(latents), code.collect(dots, rows), code.totals(dots)
 
     torch.testing.assert_close(products(kernels.DenseCode), products(kernels.SparseCode))
 

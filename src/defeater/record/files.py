@@ -14,8 +14,12 @@ from defeater.errors import InputError
 def sha256(content: bytes | Path) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
+    # Each piece must win back the interpreter's lock, so `file_digest`'s small ones stall while torch is imported.
+    digest, piece = hashlib.sha256(), memoryview(bytearray(min(content.stat().st_size + 1, 2**23)))
     with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while size := file.readinto(piece):
+            digest.update(piece[:size])
+    return digest.hexdigest()
 
 
 def plain(value: Any) -> Any:

@@ -74,11 +74,14 @@ class SparseCode:
     def decode(self, by_latent: Tensor) -> Tensor:
         return embedding_bag(self.latents, by_latent, self._row_starts, mode="sum", per_sample_weights=self.values)
 
-    def collect(self, values: Tensor, by_row: Tensor) -> tuple[Tensor, Tensor]:
-        """For each latent, the sum of its rows weighted by `values`, and the sum of those weights."""
+    def collect(self, values: Tensor, by_row: Tensor) -> Tensor:
+        """For each latent, the sum of its rows weighted by `values`."""
         rows, weights = self._sorted_rows, values[self._order]
-        sums = embedding_bag(rows, by_row, self._latent_starts, mode="sum", per_sample_weights=weights)
-        return sums, torch.bincount(self.latents, values, len(sums))
+        return embedding_bag(rows, by_row, self._latent_starts, mode="sum", per_sample_weights=weights)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """For each latent, the sum of its `values`."""
+        return torch.bincount(self.latents, values, len(self._latent_starts))
 
 
 class _Screen:
@@ -142,9 +145,11 @@ class DenseCode:
     def decode(self, by_latent: Tensor) -> Tensor:
         return (self._dense(self.values) @ by_latent).float()
 
-    def collect(self, values: Tensor, by_row: Tensor) -> tuple[Tensor, Tensor]:
-        dense = self._dense(values)
-        return (dense.T @ by_row).float(), dense.sum(0, dtype=torch.float32)
+    def collect(self, values: Tensor, by_row: Tensor) -> Tensor:
+        return (self._dense(values).T @ by_row).float()
+
+    def totals(self, values: Tensor) -> Tensor:
+        return self._dense(values).sum(0, dtype=torch.float32)
 
     def _dense(self, values: Tensor) -> Tensor:
         self._matrix.view(-1).scatter_(0, self._flat, self.operand(values))

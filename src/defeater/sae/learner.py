@@ -98,11 +98,9 @@ class Learner:
         error = code.decode(directions).add_(state["decoder_bias"]).sub_(x)
         errors = operand(error)
         pulls = code.dots(errors, directions) * (code.values > 0)
-        encoder, encoder_bias = code.collect(pulls, inputs)
-        turn, _ = code.collect(code.values, errors)
-        along = torch.einsum("wd,wd->w", turn, state["directions"])
-        turn.addcmul_(state["directions"], along[:, None], value=-1)
-        return error, [encoder, encoder_bias, turn, error.sum(0)], code
+        along = code.totals(code.values * pulls)  # each direction's product with its own gradient
+        turn = code.collect(code.values, errors).addcmul_(state["directions"], along[:, None], value=-1)
+        return error, [code.collect(pulls, inputs), code.totals(pulls), turn, error.sum(0)], code
 
     def _descend(self, gradients: list[Tensor]) -> None:
         state = self._state

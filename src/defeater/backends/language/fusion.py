@@ -35,18 +35,11 @@ def quicken(model: nn.Module) -> None:
 
 def kernels_for(tensor: Tensor) -> ModuleType | None:
     """The Triton kernels, where they serve: beside 32-bit products, the passes that they save count for little."""
-    if tensor.dtype.itemsize != 2 or tensor.requires_grad or not has_triton(tensor.device):
+    if tensor.dtype.itemsize != 2 or not has_triton(tensor.device):
         return None
     from defeater.backends.language import kernels
 
     return kernels
-
-
-def log_total(logits: Tensor) -> Tensor:
-    """`logsumexp` over the last axis, in float32 without a float32 copy of the logits."""
-    if kernels := kernels_for(logits):
-        return kernels.log_total(logits)
-    return logits.amax(-1) - logits.log_softmax(-1, dtype=torch.float32).amax(-1)
 
 
 def _faster(module: Any) -> Callable[..., Any] | None:

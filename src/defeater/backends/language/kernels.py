@@ -47,14 +47,14 @@ def attended(
         if keys.stride() != values.stride() or keys.stride(3) != 1:
             keys, values = keys.contiguous(), values.contiguous()
         asking = rows // groups * places * group  # the queries that share these keys
-        block = 16 if asking <= 32 else 64
+        block, warps = (4, 1) if asking <= 8 else (16, 2) if asking <= 32 else (64, 4)
         with torch.cuda.device_of(queries):
             _attend[(heads * groups * triton.cdiv(asking, block),)](
                 *(queries, keys, values, mask, out, so_far),
                 *keys.stride()[:3],
                 *(groups, groups // len(mask), asking, places, group, start, count, mask.shape[-1], scale, cap),
                 *(d, max(16, triton.next_power_of_2(d)), block, 16),
-                num_warps=4 if block > 16 else 2,
+                num_warps=warps,
                 num_stages=1,
             )
         start += count

@@ -1,8 +1,10 @@
 """What the plain path and the fast path both offer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from defeater.backends.interface import Activations, Arm
@@ -18,12 +20,18 @@ class Outputs(NamedTuple):
     activations: list[Tensor]  # by watched site: `[arm, chosen node, d]`
 
 
-class Head(Protocol):
+class Head(ABC):
+    @abstractmethod
     def tiles(self, states: Tensor) -> Iterator[Tensor]:
         """The logits of consecutive parts of the vocabulary."""
 
+    @abstractmethod
     def columns(self, states: Tensor, tokens: Tensor) -> Tensor:
         """The logits of these tokens alone."""
+
+    def log_total(self, logits: Tensor) -> Tensor:
+        """`logsumexp` over the last axis, in float32 without a float32 copy of the logits."""
+        return logits.amax(-1) - logits.log_softmax(-1, dtype=torch.float32).amax(-1)
 
 
 class Prepared(Protocol):

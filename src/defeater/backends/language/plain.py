@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from defeater.backends.hooks import Stop, visiting
 from defeater.backends.interface import Activations, Arm
 from defeater.backends.language.forest import Forest
-from defeater.backends.language.path import Chooser, Outputs
+from defeater.backends.language.path import Chooser, Head, Outputs
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.visits import Recorder, editing
 
 
-class Logits:
+class Logits(Head):
     """The head of a path whose states are logits already."""
 
     def tiles(self, states: Tensor) -> Iterator[Tensor]:

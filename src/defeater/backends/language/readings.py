@@ -8,7 +8,6 @@ from torch import Tensor
 
 from defeater.backends.interface import UNSTEERED, Activations, Damage, LogProbs, Readout
 from defeater.backends.language.forest import Forest, Tree
-from defeater.backends.language.fusion import log_total
 from defeater.backends.language.path import Head, Outputs, Prepared
 from defeater.backends.language.prompts import Prompt, Prompter
 from defeater.backends.language.questions import Questions, Sum, answers_of, encoded
@@ -136,7 +135,7 @@ class Reader:
         tiles = list(self.head.tiles(states)) if first else self.head.tiles(states)
         parts, expected = [], []
         for index, tile in enumerate(tiles):
-            parts.append(log_total(tile))
+            parts.append(self.head.log_total(tile))
             if self._unsteered:
                 expected.append((tile * self._unsteered[index]).sum(-1))
         normaliser = torch.stack(parts).double().logsumexp(0)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from defeater.backends.hooks import Stop, Visitor, main_input, twin, visiting
 from defeater.backends.language import attention
 from defeater.backends.language.attention import Attention
-from defeater.backends.language.fusion import quicken
+from defeater.backends.language.fusion import kernels_for, quicken
+from defeater.backends.language.path import Head
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.visits import Visit
 
@@ -19,7 +20,7 @@ from defeater.backends.language.visits import Visit
 _TILE_WIDTH = {"cpu": 1024, "cuda": 32_768}
 
 
-class Stack:
+class Stack(Head):
     """A twin of the model whose first blocks can be skipped. Boundary n is the input of block n.
 
     It is also the fast path's `Head`: the model's own output layer, then whatever its forward method does to logits.
@@ -87,6 +88,9 @@ class Stack:
         weight, bias = self.output.weight, self.output.bias
         logits = nn.functional.linear(states.to(weight.device), weight[tokens], None if bias is None else bias[tokens])
         return self._finish(logits) if self._reshapes_logits else logits
+
+    def log_total(self, logits: Tensor) -> Tensor:
+        return kernels.log_total(logits) if (kernels := kernels_for(logits)) else super().log_total(logits)
 
     def _alias(self, site: str) -> str:
         """A block's output, where it is the next block's input, is visited there: the block itself can be skipped."""
