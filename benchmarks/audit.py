@@ -19,7 +19,7 @@ SEPARATE_STUDIES = 3  # timed, then scaled to all the labels
 
 
 def _carry_out(folders: list[Path], device: str):
-    from defeater.backends.memory import peak_bytes
+    from defeater.backends.runtime.memory import peak_bytes
 
     def work():
         for folder in folders:

@@ -18,8 +18,7 @@ import torch
 import defeater
 from benchmarks.audit import suggested, table_audit
 from defeater.backends.interface import UNSTEERED, Add, Arm, Damage, Score
-from defeater.protocols.audit.bank import Walk
-from defeater.protocols.audit.judge import recorded
+from defeater.protocols.audit.bank import Walk, recorded
 from defeater.protocols.audit.stored import Stored
 from defeater.record.record import Record, is_frozen
 from defeater.rules.bounds import share_bound

@@ -10,7 +10,7 @@ from benchmarks.harness import Comparison, main, stopwatch
 from benchmarks.language_models import Workload, add, best_batch, llama_8b, steered, workload
 from benchmarks.processes import in_new_process
 from defeater import LanguageModel
-from defeater.backends.memory import peak_bytes
+from defeater.backends.runtime.memory import peak_bytes
 
 GPT2 = "openai-community/gpt2"
 Batch = Callable[[int], torch.Tensor]  # a number of arms, to their logits after each prompt

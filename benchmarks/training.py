@@ -19,8 +19,8 @@ from torch import Tensor
 from benchmarks import sae_peers
 from benchmarks.harness import Comparison, main, stopwatch
 from benchmarks.processes import in_new_process
-from defeater.backends.hooks import Stop, visiting
 from defeater.backends.language.model import LanguageModel
+from defeater.backends.runtime.hooks import Stop, visiting
 from defeater.sae.dictionary import Conventions
 from defeater.sae.learner import Learner
 from defeater.sae.quality import Unexplained

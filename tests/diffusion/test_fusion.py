@@ -10,10 +10,10 @@ pytest.importorskip("triton")
 if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
     pytest.skip("Triton needs a GPU", allow_module_level=True)
 
-from defeater.backends.devices import choose_device, tensor_float32
 from defeater.backends.diffusion import kernels
 from defeater.backends.diffusion.fusion import FusedDecoder, fused_layers
 from defeater.backends.diffusion.prefix import replacing
+from defeater.backends.runtime.devices import choose_device, tensor_float32
 
 DEVICE = choose_device(None)
 

@@ -15,8 +15,8 @@ if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
     pytest.skip("Triton needs a GPU", allow_module_level=True)
 
 from defeater import LanguageModel
-from defeater.backends.devices import choose_device
-from defeater.backends.language import fusion, kernels
+from defeater.backends.language.fast import fusion, kernels
+from defeater.backends.runtime.devices import choose_device
 
 DEVICE = choose_device(None)
 CLOSE = {"atol": 4e-3, "rtol": 4e-3}  # a few roundings to float16

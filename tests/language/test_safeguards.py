@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 
 from defeater import LanguageModel
-from defeater.backends.batching import TooLargeError, in_batches
 from defeater.backends.interface import UNSTEERED, Activations, Add, Arm, Damage, Resources, Score
-from defeater.backends.language import attention, open_backend, runner
+from defeater.backends.language import open_backend, runner
+from defeater.backends.language.fast import attention
+from defeater.backends.runtime.batching import TooLargeError, in_batches
 from defeater.errors import InputError
 from defeater.study.item import Item
 from defeater.study.language import Contrast, LanguageSpec, Sampling, WordList

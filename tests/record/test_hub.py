@@ -7,7 +7,7 @@ import socket
 import pytest
 from huggingface_hub import constants
 
-from defeater.backends.files import transformers_files
+from defeater.backends.runtime.files import transformers_files
 from defeater.errors import ChangedError, InputError
 from defeater.record import hub
 from defeater.record.pins import pin

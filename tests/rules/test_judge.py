@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 
 from defeater.cli.app import app
 from defeater.errors import InputError
-from defeater.protocols.table import read_effects, write_effects
+from defeater.protocols.common.rows import write_effects
+from defeater.protocols.steering.table import read_effects
 from defeater.rules import steering
 from defeater.rules.effects import Cells, Effects, MeasuredArm
 from defeater.rules.worlds.steering import CLASSIC, STRICT, Design

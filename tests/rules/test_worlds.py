@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from defeater.cli.app import app
 from defeater.errors import InputError
-from defeater.reporting.error_rates import show
+from defeater.reporting.terminal.error_rates import show
 from defeater.rules.bounds import share_bound
 from defeater.rules.steering import judge
 from defeater.rules.worlds import audit, steering

@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 from defeater.backends.language.model import LanguageModel
 from defeater.cli.app import app
 from defeater.errors import InputError
-from defeater.protocols.bench import Bench, Equipment
-from defeater.protocols.exploration import feature_lines
-from defeater.protocols.selection import choose
+from defeater.protocols.running.bench import Bench, Equipment
+from defeater.protocols.search.exploration import feature_lines
+from defeater.protocols.search.selection import choose
 from defeater.rules.selection import Moments
 from defeater.sae.dictionary import Conventions, Dictionary
 from defeater.sae.formats import saelens
@@ -124,7 +124,7 @@ def test_every_candidate_shown_is_logged_and_the_test_file_is_never_opened(study
 
 
 def test_a_direction_along_a_token_s_output_row_promotes_that_token(lm):
-    from defeater.backends.promotion import promoted
+    from defeater.backends.language.promotion import promoted
 
     rows = lm.model.lm_head.weight.detach()[[ids[0] for ids in lm.tokenize([" dog", " car"])]]
 

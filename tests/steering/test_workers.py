@@ -9,7 +9,7 @@ import pytest
 from studies import write
 
 import defeater
-from defeater.protocols import session
+from defeater.protocols.running import session
 from defeater.record.measurement import read_measurement
 from defeater.record.record import Record
 

@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _stop(message: str, code: int) -> NoReturn:
-    from defeater.reporting.terminal import literal
+    from defeater.reporting.text import literal
 
     print(*(literal(line).plain for line in message.split("\n")), sep="\n", file=sys.stderr)
     sys.exit(code)

@@ -34,7 +34,11 @@ def conclude(verdict: "Verdict", as_json: bool) -> NoReturn:
     if as_json:
         print_json(verdict.as_json())
     else:
-        from defeater.reporting.terminal import show_verdict
+        from defeater.reporting.terminal.verdict import show_verdict
 
         show_verdict(verdict)
     raise typer.Exit(_EXIT_CODES[verdict.outcome])
+
+
+def option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)

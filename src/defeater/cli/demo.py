@@ -5,7 +5,9 @@ from defeater.cli.common import AsJson, Device, Folder, print_json
 
 def demo(folder: Folder = Path("defeater-demo"), device: Device = None, as_json: AsJson = False) -> None:
     """Train a small SAE and test two plausible labels."""
-    from defeater.reporting.terminal import literal, say, show_verdict
+    from defeater.reporting.terminal.parts import say
+    from defeater.reporting.terminal.verdict import show_verdict
+    from defeater.reporting.text import literal
     from defeater.workflows.demo import demonstrate
 
     studies = demonstrate(folder, device)

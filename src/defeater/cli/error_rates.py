@@ -17,7 +17,7 @@ def error_rates(
     """Measure the rules' error rates on planted worlds."""
     # The arrays are small, so threads inside one worker would only fight the other workers.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from defeater.reporting.error_rates import show
+    from defeater.reporting.terminal.error_rates import show
     from defeater.workflows.error_rates import error_rates
 
     (print_json if as_json else show)(error_rates(scale, seed, only or ()))

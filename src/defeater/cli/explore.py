@@ -1,7 +1,6 @@
 from typing import Annotated, Any
 
-from defeater.cli.common import AsJson, Device, Folder, print_json
-from defeater.cli.train import option
+from defeater.cli.common import AsJson, Device, Folder, option, print_json
 
 
 def explore(
@@ -21,7 +20,7 @@ def explore(
     as_json: AsJson = False,
 ) -> None:
     """Find and show candidate latents on discovery items. Test items are never read, and every look is logged."""
-    from defeater.reporting.exploration import show_exploration
+    from defeater.reporting.terminal.exploration import show_exploration
     from defeater.workflows.explore import explore
 
     options: dict[str, Any] = {

@@ -18,6 +18,6 @@ def lab(
     if as_json:
         print_json(document)
     else:
-        from defeater.reporting.lab import show
+        from defeater.reporting.terminal.lab import show
 
         show(document)

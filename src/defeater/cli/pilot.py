@@ -13,7 +13,7 @@ def pilot(
     folder: Folder, effect: Effect = None, device: Device = None, scorer: ScorerName = None, as_json: AsJson = False
 ) -> None:
     """Size a study on its calibration items. Gives the dose curve, power, items needed, time and memory."""
-    from defeater.reporting.pilot import show
+    from defeater.reporting.terminal.pilot import show
     from defeater.workflows.pilot import pilot
     from defeater.workflows.scorer import import_scorer
 

@@ -3,11 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from defeater.cli.common import AsJson, Device, print_json
-
-
-def option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
+from defeater.cli.common import AsJson, Device, option, print_json
 
 
 def train(
@@ -37,7 +33,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train one SAE, or a family. All sites, widths and seeds share one pass over the model. Repeat it to resume."""
-    from defeater.reporting.saes import show_trained
+    from defeater.reporting.terminal.saes import show_trained
     from defeater.workflows.train import train
 
     options: dict[str, Any] = {

@@ -18,7 +18,8 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every hash and derive the verdict again, offline."""
-    from defeater.reporting.terminal import literal, say
+    from defeater.reporting.terminal.parts import say
+    from defeater.reporting.text import literal
     from defeater.workflows.scorer import import_scorer
     from defeater.workflows.verify import verify
 

@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import Any, Protocol, TextIO, cast
 
 from defeater.errors import InputError
-from defeater.protocols.bench import Bench
-from defeater.protocols.session import Session
+from defeater.protocols.running.bench import Bench
+from defeater.protocols.running.session import Session
 from defeater.record.lock import LOCK
 from defeater.record.record import Record
 from defeater.rules.verdict import Verdict

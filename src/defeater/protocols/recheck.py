@@ -8,9 +8,9 @@ import numpy as np
 from defeater.backends.arms import for_items
 from defeater.backends.interface import Arm, Exhibit, Readout
 from defeater.errors import ChangedError
-from defeater.protocols.bench import Bench
 from defeater.protocols.kinds import kind
-from defeater.protocols.session import Session
+from defeater.protocols.running.bench import Bench
+from defeater.protocols.running.session import Session
 from defeater.record.journal import RESTORE
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record

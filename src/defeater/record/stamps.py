@@ -4,8 +4,11 @@ from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 
-from defeater.errors import ChangedError, InputError, missing_extra
+from defeater.errors import ChangedError, InputError, blaming, missing_extra
 from defeater.record.journal import RESTORE
+from defeater.record.lock import LOCK
+from defeater.record.record import RECEIPT, Record
+from defeater.study.base import HELD_OUT
 
 _MAX_REPLY_BYTES = 2**20
 
@@ -60,3 +63,27 @@ def _client() -> ModuleType:
     except ImportError:
         raise missing_extra("timestamp", "a timestamp") from None
     return rfc3161_client
+
+
+def check_stamps(record: Record, roots: Path | None) -> tuple[list[str], list[str]]:
+    """What the timestamps prove, and what they leave unproved."""
+    stamped = [name for name in (LOCK, RECEIPT) if record.has(token_name(name))]
+    proved = []
+    for name in stamped if roots else ():
+        with blaming(record.folder / record.own(token_name(name))):
+            when = attested_time(record.content(record.own(token_name(name))), record.content(name), roots or Path())
+        proved.append(f"An authority that you trust attests that {name} existed by {when:%Y-%m-%d %H:%M:%S} UTC.")
+
+    events = [entry.name for entry in record.entries]
+    order = "That the lock was written before the results"
+    if LOCK not in stamped:
+        return proved, [f"{order}: it has no outside timestamp."]
+    if not roots:
+        return proved, [f"{order}: it has a timestamp, so give the authority's root certificate with --roots."]
+    if HELD_OUT in events[: events.index(token_name(LOCK))]:
+        return proved, [f"{order}: it was stamped only after the held-out items were opened."]
+    return [*proved, "The journal opens the held-out items only after that timestamp of the lock."], []
+
+
+def token_name(name: str) -> str:
+    return f"{name}.tsr"

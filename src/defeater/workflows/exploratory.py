@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import InputError, blaming
-from defeater.protocols.bench import Equipment, Scorer
+from defeater.protocols.running.bench import Equipment, Scorer
 from defeater.record.files import inside, sha256
 from defeater.record.record import EXPLORATORY, Record, is_frozen
 from defeater.rules.verdict import Verdict

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from defeater.errors import InputError, blaming
 from defeater.progress import log
-from defeater.protocols import patching
-from defeater.protocols.bench import Bench, Equipment
-from defeater.protocols.exploration import Exploration, best_view, feature_lines, in_words, promoted_tokens
-from defeater.protocols.selection import SHOWN, Profile, describe, observe, select
-from defeater.protocols.steering.check import check_latents, check_site
-from defeater.protocols.training import train_family
+from defeater.protocols.common.checks import check_latents, check_site
+from defeater.protocols.running.bench import Bench, Equipment
+from defeater.protocols.running.training import train_family
+from defeater.protocols.search import patching
+from defeater.protocols.search.exploration import Exploration, best_view, feature_lines, in_words, promoted_tokens
+from defeater.protocols.search.profiles import SHOWN, Profile, describe, observe
+from defeater.protocols.search.selection import select
 from defeater.record.files import inside, json_bytes, sha256
 from defeater.record.lock import aliases
 from defeater.record.record import EXPLORED, Record, is_frozen

@@ -9,8 +9,8 @@ from os import PathLike
 from pathlib import Path
 
 from defeater.errors import ChangedError, InputError, blaming
-from defeater.protocols.bench import Bench, Equipment
 from defeater.protocols.kinds import PROTOCOL_VERSION, kind
+from defeater.protocols.running.bench import Bench, Equipment
 from defeater.record.changes import edits, refuse_altered, refuse_edited
 from defeater.record.files import json_bytes, sha256
 from defeater.record.journal import RECORD, Journal

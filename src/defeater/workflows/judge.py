@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import InputError, blaming
-from defeater.protocols.table import read_effects
+from defeater.protocols.steering.table import read_effects
 from defeater.rules import steering
 from defeater.rules.verdict import Verdict
 from defeater.study.load import validated

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import InputError, blaming
-from defeater.protocols.bench import Equipment, Scorer
-from defeater.protocols.session import Session
-from defeater.protocols.steering import design
+from defeater.protocols.common import design
+from defeater.protocols.running.bench import Equipment, Scorer
+from defeater.protocols.running.session import Session
 from defeater.protocols.steering.pilot import rehearse
 from defeater.study.base import STUDY_FILE
 from defeater.study.load import load_study

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import blaming
-from defeater.protocols.bench import Bench, Equipment, Scorer
 from defeater.protocols.kinds import judge, kind
-from defeater.protocols.session import Session
-from defeater.protocols.workers import Workers
+from defeater.protocols.running.bench import Bench, Equipment, Scorer
+from defeater.protocols.running.session import Session
+from defeater.protocols.running.workers import Workers
 from defeater.record.changes import refuse_altered, refuse_edited
 from defeater.record.record import Record
 from defeater.rules.verdict import Verdict

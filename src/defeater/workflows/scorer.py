@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 from defeater.errors import ChangedError, InputError
-from defeater.protocols.bench import Scorer
+from defeater.protocols.running.bench import Scorer
 from defeater.record.files import sha256
 from defeater.record.record import Record
 from defeater.study.language import Function

@@ -7,8 +7,8 @@ from typing import Any
 
 from defeater.backends.interface import Backend
 from defeater.errors import InputError, blaming
-from defeater.protocols.bench import Bench, Equipment
-from defeater.protocols.training import Trained, train_family
+from defeater.protocols.running.bench import Bench, Equipment
+from defeater.protocols.running.training import Trained, train_family
 from defeater.record.files import json_bytes, sha256
 from defeater.study.base import STUDY_FILE
 from defeater.study.item import Item, fingerprint

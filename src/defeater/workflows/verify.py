@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import ChangedError, InputError, blaming
-from defeater.protocols.bench import Bench, Equipment, Scorer
 from defeater.protocols.kinds import judge
 from defeater.protocols.recheck import recheck
+from defeater.protocols.running.bench import Bench, Equipment, Scorer
 from defeater.record.changes import refuse_altered, refuse_edited
 from defeater.record.journal import RESTORE
 from defeater.record.lock import LOCK, leaves_folder
 from defeater.record.record import RECEIPT, Record
+from defeater.record.stamps import check_stamps
 from defeater.rules.verdict import Verdict
 from defeater.workflows.scorer import checked_scorer
-from defeater.workflows.stamp import check_stamps
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from defeater.backends.diffusion.layout import pipeline_files
-from defeater.backends.files import transformers_files
 from defeater.backends.interface import Backend, Resources
+from defeater.backends.runtime.files import transformers_files
 from defeater.errors import InputError, missing_extra
 from defeater.study.diffusion import DiffusionSpec, ImageMetric
 

@@ -11,7 +11,7 @@ from torch.nn.functional import conv2d, pad
 
 from defeater.backends.diffusion import kernels
 from defeater.backends.diffusion.kernels import Measured
-from defeater.backends.gating import gated
+from defeater.backends.runtime.gating import gated
 
 
 def fused_layers(unet: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from defeater.backends.diffusion.layout import NETWORKS, PARTS, is_flat, weights
-from defeater.backends.hooks import twin
-from defeater.backends.weights import load_network, loading
+from defeater.backends.runtime.hooks import twin
+from defeater.backends.runtime.weights import load_network, loading
 from defeater.errors import InputError, nearest
 from defeater.record.hub import listing
 from defeater.study.diffusion import DiffusionSpec

@@ -15,8 +15,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from defeater.backends.arms import for_items
-from defeater.backends.batching import TooLargeError, free_bytes, in_batches
-from defeater.backends.devices import choose_device, tensor_float32
 from defeater.backends.diffusion.loading import adopt_pipeline, load_pipeline
 from defeater.backends.diffusion.memo import Memo
 from defeater.backends.diffusion.readings import Readings
@@ -36,6 +34,9 @@ from defeater.backends.interface import (
     Score,
     Trace,
 )
+from defeater.backends.runtime.batching import TooLargeError, in_batches
+from defeater.backends.runtime.devices import choose_device, tensor_float32
+from defeater.backends.runtime.memory import free_bytes
 from defeater.errors import blaming
 from defeater.study.diffusion import DiffusionSpec
 from defeater.study.item import Item

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from defeater.backends.diffusion.sampler import Cell, Sampler
-from defeater.backends.hooks import Stop, parse_site, visiting
+from defeater.backends.runtime.hooks import Stop, parse_site, visiting
 
 
 class Prefix(NamedTuple):

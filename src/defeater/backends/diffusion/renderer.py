@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from defeater.backends.batching import fitting, in_batches
-from defeater.backends.devices import has_triton, sent
 from defeater.backends.diffusion import prefix
 from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.prefix import Prefix
 from defeater.backends.diffusion.sampler import Cell, Sampler
 from defeater.backends.diffusion.sites import Place, Sites, Steering, editor, first_visit, reader
-from defeater.backends.hooks import Stop, Visitor, visiting
 from defeater.backends.interface import UNSTEERED, Add, Arm, Edit
+from defeater.backends.runtime.batching import fitting, in_batches
+from defeater.backends.runtime.devices import has_triton, sent
+from defeater.backends.runtime.hooks import Stop, Visitor, visiting
 
 # A batch gains nothing once its first feature map has this many bytes. A GPU needs large ones to hide kernel launches.
 _USEFUL_BYTES = {"cuda": 1 << 27, "cpu": 1 << 23}

@@ -10,8 +10,8 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from defeater.backends.devices import sent
 from defeater.backends.diffusion.memo import Memo, split_rows
+from defeater.backends.runtime.devices import sent
 from defeater.errors import InputError
 from defeater.study.diffusion import DiffusionSpec
 

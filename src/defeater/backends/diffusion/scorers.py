@@ -14,7 +14,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from defeater.backends.diffusion.loading import load_tokenizer
 from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.preprocessing import Preprocessing
-from defeater.backends.weights import load_network, loading
+from defeater.backends.runtime.weights import load_network, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.diffusion import ClipContrast, ImageClassifier
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from defeater.backends.diffusion.sampler import Sampler
-from defeater.backends.displacement import displacement
-from defeater.backends.hooks import Stop, Visitor, parse_site, visiting
 from defeater.backends.interface import Edit
+from defeater.backends.runtime.displacement import displacement
+from defeater.backends.runtime.hooks import Stop, Visitor, parse_site, visiting
 from defeater.errors import InputError, nearest
 from defeater.study.positions import Positions, Region
 

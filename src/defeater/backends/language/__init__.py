@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from defeater.backends.files import transformers_files
 from defeater.backends.interface import Backend, Resources
+from defeater.backends.runtime.files import transformers_files
 from defeater.study.language import LanguageSpec, TextClassifier
 
 

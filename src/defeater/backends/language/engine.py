@@ -10,9 +10,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from defeater.backends.batching import in_batches
-from defeater.backends.devices import tensor_float32
-from defeater.backends.hooks import twin
 from defeater.backends.interface import UNSTEERED, Activations, Add, Arm, Proof, Readout, Resources, Score, Trace
 from defeater.backends.language.forest import Forest
 from defeater.backends.language.generation import Writer, sampling_of
@@ -27,6 +24,9 @@ from defeater.backends.language.scorers import Scorer, open_scorer
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.slips import slips
 from defeater.backends.language.validation import placed
+from defeater.backends.runtime.batching import in_batches
+from defeater.backends.runtime.devices import tensor_float32
+from defeater.backends.runtime.hooks import twin
 from defeater.errors import InputError
 from defeater.study.item import Item
 from defeater.study.language import Contrast, LanguageSpec, TextClassifier

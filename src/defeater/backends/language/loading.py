@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from defeater.backends.devices import choose_device
 from defeater.backends.interface import Resources
-from defeater.backends.weights import load_network, loading
+from defeater.backends.runtime.devices import choose_device
+from defeater.backends.runtime.weights import load_network, loading
 from defeater.errors import InputError
 from defeater.study.language import LanguageSpec
 

@@ -9,13 +9,13 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from defeater.backends.files import transformers_files
 from defeater.backends.interface import UNSTEERED, Add, Arm, Exhibit, LogProbs, Resources
 from defeater.backends.language.engine import Engine
 from defeater.backends.language.loading import open_model
 from defeater.backends.language.prompts import Prompt
 from defeater.backends.language.proof import Job
 from defeater.backends.language.readings import Reading
+from defeater.backends.runtime.files import transformers_files
 from defeater.errors import InputError
 from defeater.record.hub import locate
 from defeater.study.item import Item

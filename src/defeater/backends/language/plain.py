@@ -13,12 +13,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from defeater.backends.hooks import Stop, visiting
 from defeater.backends.interface import Activations, Arm
 from defeater.backends.language.forest import Forest
 from defeater.backends.language.path import Chooser, Head, Outputs
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.visits import Recorder, editing
+from defeater.backends.runtime.hooks import Stop, visiting
 
 
 class Logits(Head):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from defeater.backends.arms import for_items
-from defeater.backends.batching import TooLargeError
 from defeater.backends.interface import UNSTEERED, Activations, Arm, Proof
+from defeater.backends.language.fast.split import SplitPath
 from defeater.backends.language.forest import Forest, Tree
 from defeater.backends.language.prompts import Prompter
 from defeater.backends.language.readings import Reading
 from defeater.backends.language.runner import Runner
-from defeater.backends.language.split import SplitPath
+from defeater.backends.runtime.batching import TooLargeError
 from defeater.progress import log
 
 # In nats, and for activations as a share of their norm. Batching alone moves Pythia by 0.002 in float32.

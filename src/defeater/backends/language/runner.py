@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from defeater.backends.batching import fitting, in_batches
 from defeater.backends.interface import UNSTEERED, Activations, Arm
 from defeater.backends.language.forest import Forest, Tree
 from defeater.backends.language.path import Path
@@ -19,6 +18,7 @@ from defeater.backends.language.readings import Reader, Reading
 from defeater.backends.language.sampler import Sampler
 from defeater.backends.language.sites import Sites
 from defeater.backends.language.visits import alike
+from defeater.backends.runtime.batching import fitting, in_batches
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import transformers
 
-from defeater.backends.batching import in_batches
 from defeater.backends.interface import Resources
 from defeater.backends.language.loading import load_tokenizer
-from defeater.backends.weights import load_network, loading
+from defeater.backends.runtime.batching import in_batches
+from defeater.backends.runtime.weights import load_network, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.language import Function, TextClassifier, WordList
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from defeater.backends.devices import sent
-from defeater.backends.displacement import displacement
-from defeater.backends.hooks import Stop, Visitor
 from defeater.backends.interface import Activations, Add, Arm, Clamp, Edit, Latents
 from defeater.backends.language.forest import Forest
 from defeater.backends.language.sites import Sites
+from defeater.backends.runtime.devices import sent
+from defeater.backends.runtime.displacement import displacement
+from defeater.backends.runtime.hooks import Stop, Visitor
 
 Visit = tuple[str, Visitor]
 

@@ -2,6 +2,7 @@
 
 from defeater.protocols.audit.check import check
 from defeater.protocols.audit.conduct import conduct
-from defeater.protocols.audit.judge import export, judge
+from defeater.protocols.audit.export import export
+from defeater.protocols.audit.judge import judge
 
 __all__ = ["check", "conduct", "export", "judge"]

@@ -10,8 +10,11 @@ from itertools import count
 
 import numpy as np
 
+from defeater.errors import ChangedError
 from defeater.protocols.audit.stored import Claim, Stored
-from defeater.record.measurement import Measurement
+from defeater.record.journal import RESTORE
+from defeater.record.measurement import Measurement, read_measurement
+from defeater.record.record import Record
 from defeater.rules.bounds import by_unit
 from defeater.rules.effects import Effects, MeasuredArm
 from defeater.rules.steering import is_settled
@@ -86,3 +89,10 @@ class Walk:
     def finish(self, measure: Measure) -> None:
         for _ in self.steps(measure):
             pass
+
+
+def recorded(record: Record, name: str, latents: list[int], claims: list[Claim]) -> Measurement:
+    measured = read_measurement(record, name)
+    if measured.arms != list(map(control_arm, latents)) or list(measured.values) != [claim.id for claim in claims]:
+        raise ChangedError(f"the controls of {name!r} are not those that the protocol gives", RESTORE, record.folder)
+    return measured

@@ -6,9 +6,9 @@ from pathlib import Path
 from defeater.backends.interface import Score
 from defeater.errors import InputError, blaming
 from defeater.progress import log
-from defeater.protocols.bench import Bench
-from defeater.protocols.steering import design
-from defeater.protocols.steering.check import check_items, check_latents, check_positive, check_site, check_size
+from defeater.protocols.common import design
+from defeater.protocols.common.checks import check_items, check_latents, check_positive, check_site, check_size
+from defeater.protocols.running.bench import Bench
 from defeater.rules.audit import default_controls, fewest_in_reach
 from defeater.study.audit import MAX_LABELS, AuditStudy
 from defeater.study.base import HELD_OUT

@@ -10,11 +10,13 @@ from defeater.backends.interface import UNSTEERED, Arm, Readout, Score
 from defeater.protocols.audit.bank import Walk, control_arm
 from defeater.protocols.audit.stored import Claim, Stored
 from defeater.protocols.audit.suggestion import suggest_labels
-from defeater.protocols.session import Session
-from defeater.protocols.steering import design, groundwork
-from defeater.protocols.steering.arms import Unit, planted_rows
-from defeater.protocols.steering.choices import Halt, dose_arm
-from defeater.protocols.steering.stored import POSITIVE_DOSES
+from defeater.protocols.common import design
+from defeater.protocols.common.arms import Unit, planted_rows
+from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.common.design import REFERENCE_SEEDS
+from defeater.protocols.common.loading import record_load_check, study_sae
+from defeater.protocols.common.positive import positive_direction
+from defeater.protocols.running.session import Session
 from defeater.record.measurement import Measurement
 from defeater.record.record import Seal, Step
 from defeater.study.base import HELD_OUT
@@ -37,14 +39,14 @@ def _prepare(session: Session) -> "Run":
     declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), design.surveyed(study.steer)
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = groundwork.study_sae(session, declared, whole)
-    load = groundwork.record_load_check(session, sae, declared, study.steer, study.rule)
+    sae = study_sae(session, declared, whole)
+    load = record_load_check(session, sae, declared, study.steer, study.rule)
     site = stored.site()
 
     def survey() -> Step:
         from defeater.backends.survey import Survey, rounding_error
 
-        reference = Survey(session.backend, record.items("reference"), seeds[: groundwork.REFERENCE_SEEDS], whole)
+        reference = Survey(session.backend, record.items("reference"), seeds[:REFERENCE_SEEDS], whole)
         sample, push = reference.sample(site, load["medians"][site]), load["norm"] * planted_rows((sae.d_in,), 0)
         rounding = [rounding_error(sample, dose * push, session.backend.dtype) for dose in study.steer.doses or ()]
         return {"density": reference.density(sae, site, load["medians"][site]), "rounding": rounding}
@@ -127,7 +129,7 @@ class Run:
 
     def _positives(self, number: int, lot: list[Claim]) -> Step:
         study, record = self.stored.study, self.session.record
-        find = partial(groundwork.positive_direction, self.session, record.items("calibration"), self.site, study.steer)
+        find = partial(positive_direction, self.session, record.items("calibration"), self.site, study.steer)
         return record.step(
             f"positive-{number}", lambda: {c.id: find(study.controls_of(c.label), c.metric) for c in lot}
         )

@@ -1,18 +1,15 @@
 """From an audit's record to a verdict on each label."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, TextIO
+from typing import Any
 
-from defeater.errors import ChangedError, InputError
-from defeater.protocols.audit.bank import Walk, control_arm
+from defeater.errors import ChangedError
+from defeater.protocols.audit.bank import Walk, recorded
 from defeater.protocols.audit.stored import Claim, Stored
-from defeater.protocols.steering.choices import Halt
-from defeater.protocols.table import COLUMNS, effect_rows, write_rows
+from defeater.protocols.common.choices import Halt
 from defeater.record.journal import RESTORE
-from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
 from defeater.rules import audit, steering
 from defeater.rules.effects import Effects
@@ -66,29 +63,6 @@ def judge(record: Record) -> Verdict:
     failed = [row["id"] for row in rows if row["outcome"] is Outcome.FAIL]
     criteria = [_finding(row, study.rule.min_effect) for row in rows]
     return Verdict(audit.overall(list(counts)), reason, failed, criteria, notes, details)
-
-
-def export(record: Record, stream: TextIO) -> None:
-    """A steering study's table for each label, told apart by the column `claim`."""
-    if not record.has("seal"):
-        cause = "the audit stopped before any held-out item was measured"
-        raise InputError(cause, "See why: defeater verify", record.folder)
-    stored = Stored(record)
-    walk = Walk(stored, record.held_out(record.sealed()))
-
-    def parts() -> Iterator[tuple[Claim, Effects]]:
-        yield from ((tally.claim, tally.effects) for tally in walk.tallies)
-        yield from ((claim, Effects(arms)) for claim, arms in walk.steps(partial(recorded, record)))
-
-    rows = ([claim.id, *row] for claim, effects in parts() for row in effect_rows(effects, stored.study.rule))
-    write_rows(["claim", *COLUMNS], rows, stream)
-
-
-def recorded(record: Record, name: str, latents: list[int], claims: list[Claim]) -> Measurement:
-    measured = read_measurement(record, name)
-    if measured.arms != list(map(control_arm, latents)) or list(measured.values) != [claim.id for claim in claims]:
-        raise ChangedError(f"the controls of {name!r} are not those that the protocol gives", RESTORE, record.folder)
-    return measured
 
 
 def _row(claim: Claim, verdict: Verdict, effects: Effects | None) -> dict[str, Any]:

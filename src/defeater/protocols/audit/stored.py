@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from defeater.protocols.steering import choices, design
-from defeater.protocols.steering.stored import POSITIVE_DOSES
+from defeater.protocols.common import choices, design
+from defeater.protocols.common.choices import POSITIVE_DOSES
 from defeater.record.measurement import read_measurement
 from defeater.record.record import Record
 from defeater.rules.controls import draw_bank

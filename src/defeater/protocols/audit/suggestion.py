@@ -5,8 +5,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, cast
 
 from defeater.progress import task
-from defeater.protocols.selection import SHOWN, describe, observe
-from defeater.protocols.session import Session
+from defeater.protocols.running.session import Session
+from defeater.protocols.search.profiles import SHOWN, describe, observe
 from defeater.study.audit import Suggestion
 from defeater.study.corpus import is_held_out
 from defeater.study.item import Item

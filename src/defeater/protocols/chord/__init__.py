@@ -2,6 +2,7 @@
 
 from defeater.protocols.chord.check import check
 from defeater.protocols.chord.conduct import conduct
-from defeater.protocols.chord.judge import export, judge
+from defeater.protocols.chord.export import export
+from defeater.protocols.chord.judge import judge
 
 __all__ = ["check", "conduct", "export", "judge"]

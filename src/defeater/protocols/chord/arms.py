@@ -10,8 +10,8 @@ from defeater.backends.interface import Arm
 from defeater.protocols.chord.discovery import Candidate, Discovery
 from defeater.protocols.chord.readouts import on_task
 from defeater.protocols.chord.units import Found, Handle
-from defeater.protocols.steering.arms import Unit, planted_rows
-from defeater.protocols.steering.choices import dose_arm
+from defeater.protocols.common.arms import Unit, planted_rows
+from defeater.protocols.common.choices import dose_arm
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.items import twins
 from defeater.study.chord.schema import GrainSpec, Timing

@@ -9,13 +9,13 @@ import numpy as np
 from defeater.backends.interface import Activations, Readout, Score
 from defeater.errors import InputError, blaming
 from defeater.progress import log
-from defeater.protocols.bench import Bench
 from defeater.protocols.chord import family, plan
 from defeater.protocols.chord.evidence import facets
 from defeater.protocols.chord.family import Member, Ready
 from defeater.protocols.chord.readouts import OUTCOME, damage
 from defeater.protocols.chord.stored import reference_halves
-from defeater.protocols.steering.design import units
+from defeater.protocols.common.design import units
+from defeater.protocols.running.bench import Bench
 from defeater.rules.gates.design import Design, obstacles
 from defeater.rules.gates.invariance import MIN_SEEDS
 from defeater.rules.gates.statistics import count_units

@@ -11,10 +11,9 @@ from defeater.protocols.chord.evidence import climb
 from defeater.protocols.chord.held_out import HeldOut
 from defeater.protocols.chord.readouts import ANSWERS, OUTCOME, damage, on_reference, on_task
 from defeater.protocols.chord.stored import Stored, reference_halves
-from defeater.protocols.session import Session
-from defeater.protocols.steering.choices import Halt, dose_arm
-from defeater.protocols.steering.groundwork import positive_direction
-from defeater.protocols.steering.stored import POSITIVE_DOSES
+from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.common.positive import positive_direction
+from defeater.protocols.running.session import Session
 from defeater.record.record import Step
 from defeater.rules.gates.judge import judge
 from defeater.rules.verdict import Outcome

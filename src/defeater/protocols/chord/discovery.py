@@ -8,8 +8,9 @@ import numpy as np
 
 from defeater.protocols.chord.family import Member, at_site, is_wider, replicates
 from defeater.protocols.chord.units import Found, Handle, Searcher, mean_difference, probe
-from defeater.protocols.selection import Selected, observe
-from defeater.protocols.session import Session
+from defeater.protocols.running.session import Session
+from defeater.protocols.search.profiles import observe
+from defeater.protocols.search.selection import Selected
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.items import flags, opposed
 from defeater.study.chord.schema import GrainSpec

@@ -13,7 +13,7 @@ from defeater.protocols.chord.discovery import Candidate, Repeat
 from defeater.protocols.chord.family import is_wider
 from defeater.protocols.chord.readouts import place, signed_doses
 from defeater.protocols.chord.stored import Stored, answer_mass, reference_halves, towards_answer
-from defeater.protocols.steering.choices import dose_arm, rise
+from defeater.protocols.common.choices import dose_arm, rise
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.rules.effects import Effects, MeasuredArm, Role
 from defeater.rules.gates import evidence as gates

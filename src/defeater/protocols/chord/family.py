@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from defeater.errors import InputError
-from defeater.protocols.bench import Bench
-from defeater.protocols.session import Session
+from defeater.protocols.running.bench import Bench
+from defeater.protocols.running.session import Session
 from defeater.study.chord import ChordStudy
 from defeater.study.sae import Recipe
 from defeater.study.section import Section

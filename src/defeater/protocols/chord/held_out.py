@@ -20,7 +20,7 @@ from defeater.protocols.chord.readouts import (
 )
 from defeater.protocols.chord.stored import reference_halves
 from defeater.protocols.chord.units import Found
-from defeater.protocols.session import Session
+from defeater.protocols.running.session import Session
 from defeater.record.journal import RESTORE
 from defeater.record.measurement import Measurement
 from defeater.record.record import Seal

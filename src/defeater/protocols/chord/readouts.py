@@ -1,7 +1,7 @@
 """What a chord study reads from the model, and where it steers."""
 
 from defeater.backends.interface import Activations, Damage, LogProbs
-from defeater.protocols.steering import design
+from defeater.protocols.common import design
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.schema import Timing
 from defeater.study.language import Contrast

@@ -8,9 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from defeater.protocols.chord.discovery import Candidate, Discovery
-from defeater.protocols.steering import choices, design
-from defeater.protocols.steering.choices import Halt, dose_arm, rise
-from defeater.protocols.steering.stored import POSITIVE_DOSES
+from defeater.protocols.common import choices, design
+from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm, rise
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
 from defeater.rules.gates.behaviour import does_task

@@ -9,8 +9,8 @@ import numpy as np
 
 from defeater.backends.interface import Clamp, Latents
 from defeater.errors import InputError
-from defeater.protocols.selection import Selected, choose
-from defeater.protocols.steering.arms import Unit, unit_length
+from defeater.protocols.common.arms import Unit, unit_length
+from defeater.protocols.search.selection import Selected, choose
 from defeater.rules.gates.invariance import orthonormal
 from defeater.rules.matching import UNMATCHED, by_activations, splits
 from defeater.study.chord.schema import Token

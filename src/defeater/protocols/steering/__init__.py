@@ -2,6 +2,7 @@
 
 from defeater.protocols.steering.check import check
 from defeater.protocols.steering.conduct import conduct
-from defeater.protocols.steering.judge import export, judge
+from defeater.protocols.steering.export import export
+from defeater.protocols.steering.judge import judge
 
 __all__ = ["check", "conduct", "export", "judge"]

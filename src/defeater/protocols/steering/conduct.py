@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from defeater.backends.interface import UNSTEERED, Add, Arm, Exhibit, Readout, Score
-from defeater.protocols.session import Session
-from defeater.protocols.steering import design, groundwork
-from defeater.protocols.steering.arms import Unit, activation_like, planted_rows
-from defeater.protocols.steering.choices import Halt, dose_arm
-from defeater.protocols.steering.stored import POSITIVE_DOSES, Stored
+from defeater.protocols.common import design
+from defeater.protocols.common.arms import Unit, activation_like, planted_rows
+from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.common.loading import record_load_check, study_sae
+from defeater.protocols.common.positive import positive_direction
+from defeater.protocols.running.session import Session
+from defeater.protocols.steering.stored import Stored
+from defeater.protocols.steering.unit import describe_unit
 from defeater.record.record import Seal
 from defeater.rules.steering import is_settled
 from defeater.study.base import HELD_OUT
@@ -37,10 +40,10 @@ def calibrate(session: Session) -> "Run":
     declared, seeds = str(study.feature.site), study.steer.seeds or ()
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = None if study.feature.vector else groundwork.study_sae(session, declared, design.surveyed(study.steer))
-    load = groundwork.record_load_check(session, sae, declared, study.steer, study.rule)
+    sae = None if study.feature.vector else study_sae(session, declared, design.surveyed(study.steer))
+    load = record_load_check(session, sae, declared, study.steer, study.rule)
     site = stored.site()
-    found = record.step("unit", lambda: groundwork.describe_unit(session, study, sae, site))
+    found = record.step("unit", lambda: describe_unit(session, study, sae, site))
     stored.controls()
     unit = Unit(
         site,
@@ -132,9 +135,7 @@ class Run:
         def find() -> dict[str, np.ndarray]:
             items = record.items("calibration")
             return {
-                "direction": groundwork.positive_direction(
-                    self.session, items, site, study.steer, study.controls, study.metric
-                )
+                "direction": positive_direction(self.session, items, site, study.steer, study.controls, study.metric)
             }
 
         vector = record.step("positive", find)["direction"] * np.float32(dose * self.unit.norm)

@@ -1,12 +1,11 @@
 """From a steering study's record to its verdict."""
 
 from dataclasses import replace
-from typing import Any, TextIO
+from typing import Any
 
-from defeater.errors import ChangedError, InputError
-from defeater.protocols.steering.choices import Halt
+from defeater.errors import ChangedError
+from defeater.protocols.common.choices import Halt
 from defeater.protocols.steering.stored import Stored
-from defeater.protocols.table import write_effects
 from defeater.record.journal import RESTORE
 from defeater.record.measurement import Measurement, is_measured, proofs, read_measurement
 from defeater.record.record import Record
@@ -51,15 +50,6 @@ def judge(record: Record) -> Verdict:
         "continuations": _continuations(record, blocks[0]) if study.model.kind == "language" else [],
     }
     return replace(verdict, notes=notes, details=verdict.details | details)
-
-
-def export(record: Record, stream: TextIO) -> None:
-    if not record.has("seal"):
-        raise InputError(
-            "the study stopped before any held-out item was measured", "See why: defeater verify", record.folder
-        )
-    stored = Stored(record)
-    write_effects(stored.effects(stored.blocks()), stream, stored.study.rule)
 
 
 def _continuations(record: Record, scored: Measurement) -> list[dict[str, Any]]:

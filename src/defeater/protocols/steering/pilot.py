@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from defeater.backends.interface import UNSTEERED
-from defeater.protocols.session import Session
-from defeater.protocols.steering import design
-from defeater.protocols.steering.choices import Halt, not_finite, rise
+from defeater.protocols.common import design
+from defeater.protocols.common.choices import Halt, not_finite, rise
+from defeater.protocols.running.session import Session
 from defeater.protocols.steering.conduct import Run, calibrate
 from defeater.protocols.steering.stored import Stored
 from defeater.rules import strict
@@ -39,7 +39,7 @@ def rehearse(session: Session, items: dict[str, list[Item]], effect: float | Non
     except Halt as halt:
         return report | {"halt": halt.verdict.reason}
 
-    from defeater.backends.memory import peak_bytes
+    from defeater.backends.runtime.memory import peak_bytes
 
     study = run.study
     cells = len(items[HELD_OUT]) * len(study.steer.seeds or ()) * (_OWN_ARMS + (study.controls.count or 0))

@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any, cast
 
-from defeater.protocols.steering import choices, design
+from defeater.protocols.common import choices, design
+from defeater.protocols.common.choices import POSITIVE_DOSES
 from defeater.record.measurement import Measurement, is_measured, read_measurement
 from defeater.record.record import Record
 from defeater.rules.effects import Cells, Effects, MeasuredArm, Role
 from defeater.study.steering import SteeringStudy
-
-# The positive control has doses of its own: it tests the harness, whatever the study declares for the feature.
-POSITIVE_DOSES = (0.05, 0.2, 0.8)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from defeater.protocols.structure.check import check
 from defeater.protocols.structure.conduct import conduct
-from defeater.protocols.structure.judge import export, judge
+from defeater.protocols.structure.export import export
+from defeater.protocols.structure.judge import judge
 
 __all__ = ["check", "conduct", "export", "judge"]

@@ -5,7 +5,7 @@ import numpy as np
 from defeater.backends.interface import Activations, Add, Arm
 from defeater.errors import InputError, blaming
 from defeater.progress import log
-from defeater.protocols.bench import Bench
+from defeater.protocols.running.bench import Bench
 from defeater.protocols.structure.plan import cells, readouts
 from defeater.rules.bounds import MIN_UNITS, unit_index
 from defeater.study.base import HELD_OUT

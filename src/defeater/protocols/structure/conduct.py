@@ -8,10 +8,10 @@ import numpy as np
 
 from defeater.backends.interface import UNSTEERED
 from defeater.errors import InputError
-from defeater.protocols.session import Session
-from defeater.protocols.steering.arms import unit_length
-from defeater.protocols.steering.choices import Halt
-from defeater.protocols.steering.groundwork import load_check
+from defeater.protocols.common.arms import unit_length
+from defeater.protocols.common.choices import Halt
+from defeater.protocols.common.loading import load_check
+from defeater.protocols.running.session import Session
 from defeater.protocols.structure import plan
 from defeater.record.record import Step
 from defeater.study.chord.items import figures
@@ -66,7 +66,8 @@ def _saes(session: Session, study: StructureStudy) -> "list[Dictionary]":
 
 
 def _unit(session: Session, profile: Profile, sae: "Dictionary", site: str) -> Step:
-    from defeater.protocols.selection import choose, observe
+    from defeater.protocols.search.profiles import observe
+    from defeater.protocols.search.selection import choose
 
     items, rule = session.record.items("discovery"), Selection(variable=profile.column, count=profile.latents)
     [observed] = observe(session.backend, items, [site], profile.position)

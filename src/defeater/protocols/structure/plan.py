@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from defeater.backends.interface import Activations, Arm, Clamp
-from defeater.protocols.steering.choices import Halt, checked_site, not_finite
+from defeater.protocols.common.choices import Halt, checked_site, not_finite
 from defeater.record.measurement import read_measurement
 from defeater.record.record import Record
 from defeater.rules.verdict import Finding, Outcome, Result

@@ -23,7 +23,7 @@ from defeater.reporting.html.discretion import Discretion
 from defeater.reporting.html.explored import explored
 from defeater.reporting.html.provenance import provenance
 from defeater.reporting.html.scale import Scale, extent
-from defeater.reporting.terminal import literal, number
+from defeater.reporting.text import literal, number
 from defeater.rules.bounds import ALPHA
 from defeater.rules.verdict import Verdict
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from defeater.protocols.steering import design
+from defeater.protocols.common import design
 from defeater.protocols.steering.stored import Stored
 from defeater.record.measurement import Measurement, is_measured, read_measurement
 from defeater.record.record import Record

@@ -1,0 +1,1 @@
+"""The fast path. `split` says what is computed once, and the rest serves it."""

@@ -1,0 +1,1 @@
+"""Looking for latents and sites on discovery items."""

@@ -1,0 +1,1 @@
+"""What each command prints. `verdict` draws the frame, and a module a kind the body."""
