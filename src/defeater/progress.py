@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -13,6 +13,12 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_WORTH_A_LINE = 0.5
+
+
+def warn(warnings: Iterable[str]) -> None:
+    """Each once, however often it was met."""
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
 
 
 @contextmanager

@@ -213,3 +213,12 @@ def test_a_study_trains_its_own_family_with_saes_for_a_circuits_nodes(tmp_path):
     assert found == [*((seed, 200, world.SITE) for seed in range(5)), (0, 240, world.SITE), (0, 200, world.ADJACENT)]
     assert len(Record(tmp_path).read("saes-0")["members"]) == 7 + 6
     assert "not measured" not in world.unmet(verdict).values()
+
+
+def test_a_scan_patches_between_the_studys_own_twins(passed):
+    scan = defeater.explore(passed, scan=True).scan
+
+    # By construction, block 0 gathers the variable at the last token, and no later block looks elsewhere for it.
+    assert scan.gap > 0
+    assert [shares[-1] for shares in scan.shares] == pytest.approx([1, 1, 1], abs=0.02)
+    assert np.abs(np.array(scan.shares)[:, :-1]).max() < 0.02

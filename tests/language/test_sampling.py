@@ -132,6 +132,12 @@ def test_a_word_list_matches_whole_words_in_any_case():
     assert score([], ["A CAT.", "catalogue", "a car", "cat, car", "in c++!", "一只猫在", ""]) == [1, 0, -1, 0, 1, 1, 0]
 
 
+def test_a_word_needs_no_spaces_in_a_script_that_has_none():
+    score = open_scorer(WordList(target=("cat", "แมว")), Resources({}), CPU)
+
+    assert score([], ["ฉันเห็นแมวตัวหนึ่ง", "一只cat在", "écat"]) == [1, 1, 0]
+
+
 def scored_by(function):
     lm = LanguageModel(tiny.model(), tiny.tokenizer(), resources=Resources({}, scorer=function))
     metric = Function(name="mine", sampling=Sampling(tokens=3))

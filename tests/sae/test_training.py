@@ -6,10 +6,12 @@ import pytest
 import tiny
 import torch
 
+import defeater
 from defeater.backends.language.model import LanguageModel
 from defeater.errors import InputError
 from defeater.sae import family
 from defeater.sae.learner import Learner
+from defeater.study.load import load_study
 from defeater.workflows.train import train
 
 SITE = "transformer.h.1"
@@ -142,6 +144,19 @@ def test_held_out_prompts_of_the_enclosing_study_never_reach_the_model(lm, tmp_p
 
     assert "My horse went" in seen and "dog" in seen[0]
     assert "zebra" not in "".join(seen).lower()
+
+
+@pytest.mark.parametrize("template", ["chord", "structure"])
+def test_held_out_prompts_that_a_design_builds_never_reach_the_model(lm, tmp_path, monkeypatch, template):
+    study = defeater.init(tmp_path / "study", template)
+    held_out = load_study(study).read_items(study)["test"][0].prompt
+    (tmp_path / "corpus.txt").write_text(f"{held_out}\nThe dog saw a cat near the river\n" * 200)
+    seen = texts_read(lm, monkeypatch)
+
+    small(lm, tmp_path / "saes", corpus=tmp_path / "corpus.txt", hold_out=study)
+
+    assert "dog saw" in seen[0]
+    assert held_out[:12] not in "".join(seen)
 
 
 def test_a_sampled_row_that_opens_with_a_held_out_prompt_is_dropped(lm, tmp_path, monkeypatch):

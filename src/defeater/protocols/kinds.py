@@ -1,10 +1,12 @@
 """What each kind of study offers, and the judge that run and verify share."""
 
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, Protocol, TextIO, cast
 
 from defeater.errors import InputError
+from defeater.protocols.common.choices import Halt
 from defeater.protocols.running.bench import Bench
 from defeater.protocols.running.session import Session
 from defeater.record.lock import LOCK
@@ -25,7 +27,7 @@ class Kind(Protocol):
         """
 
     def conduct(self, session: Session) -> None:
-        """Record every step that is not yet on record."""
+        """Record every step that is not yet on record, or raise `Halt` where the protocol stops."""
 
     def judge(self, record: Record) -> Verdict: ...
 
@@ -35,6 +37,11 @@ class Kind(Protocol):
 
 def kind(name: str) -> Kind:
     return cast(Kind, import_module(f"defeater.protocols.{name}"))
+
+
+def conduct(session: Session) -> None:
+    with suppress(Halt):  # the judge meets the same halt, and reports it
+        kind(session.record.study.kind).conduct(session)
 
 
 def judge(record: Record) -> Verdict:

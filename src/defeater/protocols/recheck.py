@@ -8,7 +8,7 @@ import numpy as np
 from defeater.backends.arms import for_items
 from defeater.backends.interface import Arm, Exhibit, Readout
 from defeater.errors import ChangedError
-from defeater.protocols.kinds import kind
+from defeater.protocols.kinds import conduct
 from defeater.protocols.running.bench import Bench
 from defeater.protocols.running.session import Session
 from defeater.record.journal import RESTORE
@@ -22,7 +22,7 @@ _ITEMS, _FIRST_ARMS, _OTHER_ARMS = 3, 2, 3
 def recheck(record: Record, bench: Bench) -> str:
     """Walk the protocol again, measuring a few cells of every grid. Returns a sentence on how they agreed."""
     session = _Recheck(record, bench)
-    kind(record.study.kind).conduct(session)
+    conduct(session)
     return f"{session.values} values, measured again, differ from the stored ones by at most {session.gap:.1e}."
 
 

@@ -14,6 +14,12 @@ from defeater.study.base import PRIVATE_FILE, STUDY_FILE
 from defeater.study.load import read_toml
 
 
+def refuse_changed(record: Record) -> None:
+    """Neither what was recorded nor what the user wrote may differ."""
+    refuse_altered(record)
+    refuse_edited(record)
+
+
 def refuse_altered(record: Record) -> None:
     """Every recorded file must be as the journal says, and the record must hold no other."""
     folder, manifest = record.folder, record.journal.manifest()

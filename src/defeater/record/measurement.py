@@ -47,6 +47,10 @@ def proofs(record: Record) -> list[dict[str, Any]]:
     return [chunk["proof"] for chunk in firsts if "proof" in chunk]
 
 
+def weakest_proof(record: Record) -> dict[str, Any]:
+    return max(proofs(record), key=lambda proof: (proof["path"] == "plain", proof["difference"] or 0))
+
+
 def packed(values: Mapping[str, np.ndarray], folder: str) -> Step:
     """Numbers stay arrays, text goes into the step's JSON, and each picture becomes a file in `folder`."""
     step: dict[str, Any] = {"readouts": list(values)}

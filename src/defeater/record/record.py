@@ -152,6 +152,10 @@ class Record:
     def sealed(self) -> Seal:
         return Seal(self.entry("seal"), self.read("seal"))
 
+    def refuse_other_seal(self, choices: Mapping[str, Any]) -> None:
+        if choices != self.sealed().choices:
+            raise ChangedError("its seal is not the one that the protocol gives", RESTORE, self.folder)
+
     def scratch(self) -> Path:
         """A folder for checkpoints, outside the manifest. It outlives a crash and is removed at the finish."""
         return inside(self.folder, self.own(".scratch/work"))

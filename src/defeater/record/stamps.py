@@ -68,14 +68,8 @@ def _client() -> ModuleType:
 def check_stamps(record: Record, roots: Path | None) -> tuple[list[str], list[str]]:
     """What the timestamps prove, and what they leave unproved."""
     stamped = [name for name in (LOCK, RECEIPT) if record.has(token_name(name))]
-    proved = []
-    for name in stamped if roots else ():
-        with blaming(record.folder / record.own(token_name(name))):
-            when = attested_time(record.content(record.own(token_name(name))), record.content(name), roots or Path())
-        proved.append(f"An authority that you trust attests that {name} existed by {when:%Y-%m-%d %H:%M:%S} UTC.")
-
-    events = [entry.name for entry in record.entries]
-    order = "That the lock was written before the results"
+    proved = [_attestation(record, name, roots) for name in stamped] if roots else []
+    events, order = [entry.name for entry in record.entries], "That the lock was written before the results"
     if LOCK not in stamped:
         return proved, [f"{order}: it has no outside timestamp."]
     if not roots:
@@ -87,3 +81,10 @@ def check_stamps(record: Record, roots: Path | None) -> tuple[list[str], list[st
 
 def token_name(name: str) -> str:
     return f"{name}.tsr"
+
+
+def _attestation(record: Record, name: str, roots: Path) -> str:
+    token = record.own(token_name(name))
+    with blaming(record.folder / token):
+        when = attested_time(record.content(token), record.content(name), roots)
+    return f"An authority that you trust attests that {name} existed by {when:%Y-%m-%d %H:%M:%S} UTC."

@@ -1,9 +1,10 @@
 """What every rule returns."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
+
+from defeater.record.files import plain
 
 
 class Outcome(StrEnum):
@@ -49,13 +50,4 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         """One flat document: the details stand beside the common fields."""
         document = asdict(self)
-        return _finite(document.pop("details") | document)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return plain(document.pop("details") | document)

@@ -15,8 +15,6 @@ from defeater.sae.files import config_files, sae_files, weight_file
 from defeater.sae.formats import dictionary_learning, gemma_scope, goodfire, llama_scope, openai, saelens, sparsify
 from defeater.sae.formats.stored import Stored, not_built, read_config, read_state
 
-__all__ = ["load_sae", "read_sae", "sae_files"]
-
 Reader = Callable[[Stored], Dictionary]
 
 # A weight file's name, and its reader. These cannot be understood without their settings.

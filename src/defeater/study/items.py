@@ -62,6 +62,15 @@ def refuse_overlap(splits: Mapping[str, list[Item]]) -> None:
                 )
 
 
+def answers_in(cells: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A row's targets and contrasts, from as many columns or lists as it has."""
+    answers: dict[str, list[Any]] = {"target": [], "contrast": []}
+    for name, value in cells.items():
+        if match := _ANSWER_COLUMN.fullmatch(name):
+            answers[match[1]] += value if isinstance(value, list) else [value]
+    return answers
+
+
 def _rows(file: Path) -> Iterator[tuple[int, Any]]:
     match file.suffix.lower():
         case ".txt":
@@ -87,15 +96,9 @@ def _item(row: Any, default_id: str, file: Path, place: str) -> Item:
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         raise InputError(f"the prompt is longer than {MAX_PROMPT_CHARACTERS:,} characters", "Shorten it.", file, place)
 
-    answers: dict[str, list[str]] = {"target": [], "contrast": []}
-    columns = {}
-    for name, value in cells.items():
-        if value is None or value == "":
-            continue
-        if match := _ANSWER_COLUMN.fullmatch(name):
-            answers[match[1]] += map(str, value if isinstance(value, list) else [value])
-        else:
-            columns[name] = str(value)
+    given = {name: value for name, value in cells.items() if value not in (None, "")}
+    answers = {side: list(map(str, values)) for side, values in answers_in(given).items()}
+    columns = {name: str(value) for name, value in given.items() if not _ANSWER_COLUMN.fullmatch(name)}
     if re.search(
         "[\ud800-\udfff]", "".join([prompt, *columns, *columns.values(), *answers["target"], *answers["contrast"]])
     ):

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import InputError
+from defeater.study.items import answers_in
 from defeater.study.section import Index, Section, Text, Texts
 from defeater.study.tables import MAX_FILE_BYTES, column_name, read_bytes, read_lines, read_table, read_text
 
-_ANSWER_COLUMN = re.compile(r"(target|contrast)(_?\d+)?")
 _WORD = re.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
 _QUOTED = re.compile(r"(?<!\w)['\"\u2018\u201c]([^\"\u201c\u201d]+?)[,.]?['\"\u2019\u201d](?!\w)")
 _FUNCTION_WORDS = """
@@ -73,10 +73,7 @@ def read_labels(path: Path, only: frozenset[int]) -> Iterator[tuple[str, str, La
             raise InputError(f"{str(latent)[:40]!r} is not a latent's id", "Write a whole number.", path, place)
         if only and int(latent) not in only:
             continue
-        answers: dict[str, list[Any]] = {"target": [], "contrast": []}
-        for name, value in cells.items():
-            if match := _ANSWER_COLUMN.fullmatch(name):
-                answers[match[1]] += value if isinstance(value, list) else [value]
+        answers = answers_in(cells)
         texts = [label, *answers["target"], *answers["contrast"]]
         if not all(isinstance(text, str) and text and not re.search("[\ud800-\udfff]", text) for text in texts):
             raise InputError(

@@ -21,13 +21,15 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_study(folder: Path) -> Study:
-    path = folder / STUDY_FILE
-    if not path.is_file():
-        raise InputError(
-            f"there is no {STUDY_FILE} here", "Name a study's folder, or make one: defeater init DIR", folder
-        )
-    with blaming(path):
+    with blaming(path := study_file(folder)):
         return parse_study(read_toml(path))
+
+
+def study_file(folder: Path) -> Path:
+    if not (path := folder / STUDY_FILE).is_file():
+        fix = "Name a study's folder, or make one: defeater init DIR"
+        raise InputError(f"there is no {STUDY_FILE} here", fix, folder)
+    return path
 
 
 def read_toml(path: Path) -> dict[str, Any]:

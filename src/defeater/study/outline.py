@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
-from defeater.errors import InputError, blaming
+from defeater.errors import blaming
 from defeater.study.base import HELD_OUT, STUDY_FILE, Study
 from defeater.study.item import Item, fingerprint
 from defeater.study.items import ItemSource, read_items
-from defeater.study.load import load_study, read_toml, validated
+from defeater.study.load import load_study, read_toml, study_file, validated
 from defeater.study.model import Metric
-from defeater.study.positions import Positions, Region
+from defeater.study.positions import Positions, surveyed
 from defeater.study.section import Index, OneOrMore, Section, Seed, Text
 from defeater.study.selection import Selection
 
@@ -66,8 +66,7 @@ class Outline(Study):
 
     @property
     def grid(self) -> Positions:
-        """Every position of a text, or of a picture at the steps that are steered."""
-        return Region(steps=self.positions.steps) if isinstance(self.positions, Region) else "all"
+        return surveyed(self.positions)
 
     def metrics(self) -> dict[str, Metric]:
         return {"metric": self.metric} if self.metric else {}
@@ -75,7 +74,7 @@ class Outline(Study):
     def split(self, name: str, folder: Path) -> list[Item]:
         """One split's items, or none if it is not declared."""
         with blaming(folder / STUDY_FILE):
-            if self.kind == "chord":
+            if self.kind == "chord" or "design" in self.items:
                 return load_study(folder).read_items(folder).get(name, [])
             source = getattr(validated(_Splits, self.items), name)
             return [] if source is None else read_items(source, name, folder)
@@ -85,7 +84,5 @@ class Outline(Study):
 
 
 def load_outline(folder: Path) -> Outline:
-    if not (path := folder / STUDY_FILE).is_file():
-        raise InputError(f"there is no {STUDY_FILE} here", "Name a study's folder.", folder)
-    with blaming(path):
+    with blaming(path := study_file(folder)):
         return validated(Outline, read_toml(path))

@@ -27,3 +27,8 @@ class Region(Section):
 # "all" leaves out special tokens and the first position, whose activations are huge; "every" keeps them.
 # Under a chat template, "content" is the item's own text and "template" the rest. Negative indices count from the end.
 Positions = Literal["last", "all", "every", "content", "template"] | tuple[StrictInt, ...] | Span | Region
+
+
+def surveyed(steered: Positions | None) -> Positions:
+    """Where norms, densities and the load check are read: everywhere, but for a picture only at the steered steps."""
+    return Region(steps=steered.steps) if isinstance(steered, Region) else "all"

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from defeater.errors import InputError, blaming
 from defeater.progress import log
 from defeater.protocols.common.checks import check_latents, check_site
+from defeater.protocols.common.choices import MAX_UNEXPLAINED
+from defeater.protocols.common.loading import load_check
 from defeater.protocols.running.bench import Bench, Equipment
 from defeater.protocols.running.training import train_family
 from defeater.protocols.search import patching
-from defeater.protocols.search.exploration import Exploration, best_view, feature_lines, in_words, promoted_tokens
+from defeater.protocols.search.exploration import Exploration, feature_lines, in_words, promoted_tokens
 from defeater.protocols.search.profiles import SHOWN, Profile, describe, observe
 from defeater.protocols.search.selection import select
 from defeater.record.files import inside, json_bytes, sha256
@@ -126,8 +128,9 @@ def _look(
     backend, seeds, trained = bench.backend, outline.steer.seeds[:1] or (0,), "sae" not in bench.pins
     sae = _trained(bench, site, items, outline.grid) if trained else bench.sae
     check_latents(tuple(latents), sae.width, sae)
-    view, unexplained = best_view(backend, sae, site, items, outline.grid, seeds)
-    if not unexplained <= 0.5:
+    fits = load_check(backend, sae, site, items, seeds, outline.grid)["unexplained"]
+    view, unexplained = min(fits.items(), key=lambda fit: fit[1])
+    if not unexplained <= MAX_UNEXPLAINED:
         log.warning("the SAE leaves %.2f of the variance unexplained here, which would fail a load check", unexplained)
 
     candidates: Sequence[Profile]

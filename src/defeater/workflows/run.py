@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from defeater.errors import blaming
-from defeater.protocols.kinds import judge, kind
+from defeater.protocols.kinds import conduct, judge
 from defeater.protocols.running.bench import Bench, Equipment, Scorer
 from defeater.protocols.running.session import Session
 from defeater.protocols.running.workers import Workers
-from defeater.record.changes import refuse_altered, refuse_edited
+from defeater.record.changes import refuse_changed
 from defeater.record.record import Record
 from defeater.rules.verdict import Verdict
 from defeater.study.base import STUDY_FILE
@@ -33,8 +33,7 @@ def run(
     """
     record = Record(Path(folder))
     with record.journal.writing():
-        refuse_altered(record)
-        refuse_edited(record)
+        refuse_changed(record)
         equipment = Equipment(device, model, None if record.finished else checked_scorer(record, scorer))
         bench = Bench.pinned(record.study, record.base, record.lock.pins, equipment, to_open=not record.finished)
         return carry_out(record, bench, workers)
@@ -44,7 +43,7 @@ def carry_out(record: Record, bench: Bench, workers: str | None = None) -> Verdi
     if record.finished:
         return judge(record)
     with blaming(record.base / STUDY_FILE), ExitStack() as closing:
-        kind(record.study.kind).conduct(Session(record, bench, Workers(bench, workers, closing) if workers else None))
+        conduct(Session(record, bench, Workers(bench, workers, closing) if workers else None))
     verdict = judge(record)
     record.finish(verdict.as_json())
     return verdict

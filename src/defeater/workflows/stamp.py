@@ -1,9 +1,9 @@
-"""Outside proof of order, asked for by the user and checked by a stranger."""
+"""Outside proof of order, which the user asks for."""
 
 from os import PathLike
 from pathlib import Path
 
-from defeater.record.changes import refuse_altered, refuse_edited
+from defeater.record.changes import refuse_changed
 from defeater.record.lock import LOCK
 from defeater.record.record import RECEIPT, Record
 from defeater.record.stamps import request_stamp, token_name
@@ -13,8 +13,7 @@ def stamp(folder: str | PathLike[str], authority: str) -> list[str]:
     """Timestamp the lock, and the receipt once there is one, unless that is done. Returns those stamped now."""
     record = Record(Path(folder))
     with record.journal.writing():
-        refuse_altered(record)
-        refuse_edited(record)
+        refuse_changed(record)
         due = [name for name in [LOCK, *[RECEIPT] * record.finished] if not record.has(token_name(name))]
         for name in due:
             reply = request_stamp(record.content(name), authority)

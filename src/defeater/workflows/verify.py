@@ -11,7 +11,7 @@ from defeater.errors import ChangedError, InputError, blaming
 from defeater.protocols.kinds import judge
 from defeater.protocols.recheck import recheck
 from defeater.protocols.running.bench import Bench, Equipment, Scorer
-from defeater.record.changes import refuse_altered, refuse_edited
+from defeater.record.changes import refuse_changed
 from defeater.record.journal import RESTORE
 from defeater.record.lock import LOCK, leaves_folder
 from defeater.record.record import RECEIPT, Record
@@ -40,7 +40,7 @@ def verify(
 
     `roots` is a PEM file of the timestamp authorities that the verifier trusts.
     """
-    record = _intact_record(Path(folder))
+    refuse_changed(record := Record(Path(folder)))
     lock, files = record.lock, record.journal.manifest()
     present = len(files.keys() - record.withheld)
     checked = [
@@ -68,16 +68,9 @@ def verify(
 
 def finished_record(folder: Path) -> Record:
     """An intact record that has a verdict."""
-    record = _intact_record(folder)
+    refuse_changed(record := Record(folder))
     if not record.finished:
         raise InputError("the run is not finished", f"Finish it first: defeater run {folder}", folder)
-    return record
-
-
-def _intact_record(folder: Path) -> Record:
-    record = Record(folder)
-    refuse_altered(record)
-    refuse_edited(record)
     return record
 
 

@@ -11,7 +11,7 @@ import transformers
 
 from defeater.backends.diffusion.layout import NETWORKS, PARTS, is_flat, weights
 from defeater.backends.runtime.hooks import twin
-from defeater.backends.runtime.weights import load_network, loading
+from defeater.backends.runtime.weights import load_network, load_tokenizer, loading
 from defeater.errors import InputError, nearest
 from defeater.record.hub import listing
 from defeater.study.diffusion import DiffusionSpec
@@ -77,14 +77,6 @@ def adopt_pipeline(spec: DiffusionSpec, given: Any) -> Any:
     return _assemble(spec, kind, parts, given.config)
 
 
-def load_tokenizer(folder: Path) -> Any:
-    tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, local_files_only=True)
-    # Without its files, Transformers builds one that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError("its tokenizer has no vocabulary", "Restore tokenizer.json, or vocab.json and merges.txt.")
-    return tokenizer
-
-
 def _load_part(spec: DiffusionSpec, part: str, name: str, folder: Path, device: torch.device) -> Any:
     library = diffusers if part in ("unet", "vae", "scheduler") else transformers
     # Only its settings are kept when the study names another scheduler.
@@ -93,7 +85,7 @@ def _load_part(spec: DiffusionSpec, part: str, name: str, folder: Path, device: 
     if part == "scheduler":
         return loader.from_pretrained(folder, local_files_only=True)
     if part not in NETWORKS:
-        return load_tokenizer(folder)
+        return load_tokenizer(folder, transformers.CLIPTokenizer)
     names = listing(folder)
     variant = spec.variant if weights(names, spec.variant) else None
     safe = any("safetensors" in name for name in weights(names, variant))

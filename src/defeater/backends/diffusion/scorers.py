@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from defeater.backends.diffusion.loading import load_tokenizer
 from defeater.backends.diffusion.memo import Memo, split_rows
 from defeater.backends.diffusion.preprocessing import Preprocessing
-from defeater.backends.runtime.weights import load_network, loading
+from defeater.backends.runtime.weights import load_network, load_tokenizer, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.diffusion import ClipContrast, ImageClassifier
 
@@ -51,7 +50,7 @@ class Scorer(ABC):
 class Clip(Scorer):
     def __init__(self, folder: Path, dtype: str, size: tuple[int, int], device: torch.device) -> None:
         super().__init__(transformers.CLIPModel, folder, dtype, size, device)
-        self.tokenizer = load_tokenizer(folder)
+        self.tokenizer = load_tokenizer(folder, transformers.CLIPTokenizer)
         self.context = self.model.config.text_config.max_position_embeddings
         self._memo, self._device = Memo(_TEXT_BYTES), device
 

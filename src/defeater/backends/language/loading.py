@@ -8,7 +8,7 @@ import transformers
 
 from defeater.backends.interface import Resources
 from defeater.backends.runtime.devices import choose_device
-from defeater.backends.runtime.weights import load_network, loading
+from defeater.backends.runtime.weights import load_network, load_tokenizer, loading
 from defeater.errors import InputError
 from defeater.study.language import LanguageSpec
 
@@ -33,14 +33,6 @@ def open_model(spec: LanguageSpec, resources: Resources) -> tuple[Any, Any]:
 
 def dtype_name(model: Any) -> str:
     return str(model.dtype).removeprefix("torch.")
-
-
-def load_tokenizer(folder: Path) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    # Without its files, Transformers builds a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError("the model comes with no tokenizer", "Save one beside it with `tokenizer.save_pretrained`.")
-    return tokenizer
 
 
 def _load_causal(folder: Path, spec: LanguageSpec, device: str | None) -> Any:

@@ -1,7 +1,5 @@
 """Scores for sampled text: a word list, a classifier, or the caller's own function."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,11 +8,11 @@ import torch
 import transformers
 
 from defeater.backends.interface import Resources
-from defeater.backends.language.loading import load_tokenizer
 from defeater.backends.runtime.batching import in_batches
-from defeater.backends.runtime.weights import load_network, loading
+from defeater.backends.runtime.weights import load_network, load_tokenizer, loading
 from defeater.errors import InputError, blaming, nearest
 from defeater.study.language import Function, TextClassifier, WordList
+from defeater.study.words import any_of
 
 Scorer = Callable[[list[str], list[str]], Sequence[float] | np.ndarray]  # prompts and continuations to scores
 
@@ -23,7 +21,7 @@ _CLASSIFIER_TOKENS = 4096
 
 def open_scorer(metric: WordList | TextClassifier | Function, resources: Resources, device: torch.device) -> Scorer:
     if isinstance(metric, WordList):
-        target, contrast = _any_of(metric.target), _any_of(metric.contrast)
+        target, contrast = any_of(metric.target), any_of(metric.contrast)
         return lambda _, texts: [bool(target.search(text)) - bool(contrast.search(text)) for text in texts]
     if isinstance(metric, TextClassifier):
         with blaming(field="metric.source"), loading(metric.source):
@@ -35,17 +33,6 @@ def open_scorer(metric: WordList | TextClassifier | Function, resources: Resourc
             field="metric.name",
         )
     return _checked(resources.scorer, metric.name)
-
-
-def _any_of(words: Sequence[str]) -> re.Pattern[str]:
-    """Whole words in any case. Scripts that are written without spaces have no word edges to respect."""
-
-    def edge(letter: str, guard: str) -> str:
-        return "" if unicodedata.east_asian_width(letter) == "W" else guard
-
-    words = [word.strip() or word for word in words]
-    patterns = [edge(word[0], r"(?<!\w)") + re.escape(word) + edge(word[-1], r"(?!\w)") for word in words]
-    return re.compile("|".join(patterns) or "(?!)", re.IGNORECASE)
 
 
 def _checked(function: Scorer, name: str) -> Scorer:

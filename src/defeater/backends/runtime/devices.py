@@ -54,7 +54,8 @@ def has_triton(device: torch.device) -> bool:
     from defeater.backends.runtime.gating import gated
 
     try:
-        gated(*torch.ones(2, 16, dtype=torch.float16, device=device), "silu")
+        ones = torch.ones(16, dtype=torch.float16, device=device)
+        gated(ones, ones, "silu")
     except Exception as error:  # no C compiler, or a GPU that Triton does not know
         log.warning("The fused GPU kernels could not be built, so this will take longer (%s).", error)
         return False

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers.utils import logging
 
 from defeater.backends.runtime.batching import is_out_of_memory
@@ -43,3 +44,13 @@ def loading(source: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def load_tokenizer(folder: Path, kind: Any = transformers.AutoTokenizer) -> Any:
+    tokenizer = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    # Without its files, Transformers builds a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            "it comes with no tokenizer, or one with no vocabulary", "Save one there with `tokenizer.save_pretrained`."
+        )
+    return tokenizer

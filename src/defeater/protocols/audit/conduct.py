@@ -1,6 +1,5 @@
 """The phases of an audit, in order."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +11,7 @@ from defeater.protocols.audit.stored import Claim, Stored
 from defeater.protocols.audit.suggestion import suggest_labels
 from defeater.protocols.common import design
 from defeater.protocols.common.arms import Unit, planted_rows
-from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.common.choices import POSITIVE_DOSES, dose_arm
 from defeater.protocols.common.design import REFERENCE_SEEDS
 from defeater.protocols.common.loading import record_load_check, study_sae
 from defeater.protocols.common.positive import positive_direction
@@ -21,22 +20,22 @@ from defeater.record.measurement import Measurement
 from defeater.record.record import Seal, Step
 from defeater.study.base import HELD_OUT
 from defeater.study.item import Item
+from defeater.study.positions import surveyed
 from defeater.study.steering import Steer
 
 Push = tuple[str, np.ndarray, float]  # an arm's name, direction and dose
 
 
 def conduct(session: Session) -> None:
-    with suppress(Halt):  # the judge meets the same halt, and reports it
-        run = _prepare(session)
-        run.calibrate()
-        run.test(session.record.seal(run.stored.choices()))
+    run = _prepare(session)
+    run.calibrate()
+    run.test(session.record.seal(run.stored.choices()))
 
 
 def _prepare(session: Session) -> "Run":
     record, stored = session.record, Stored(session.record)
     study = stored.study
-    declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), design.surveyed(study.steer)
+    declared, seeds, whole = str(study.labels.site), study.steer.seeds or (), surveyed(study.steer.positions)
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
     sae = study_sae(session, declared, whole)

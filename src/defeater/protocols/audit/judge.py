@@ -1,15 +1,12 @@
 """From an audit's record to a verdict on each label."""
 
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from defeater.errors import ChangedError
 from defeater.protocols.audit.bank import Walk, recorded
 from defeater.protocols.audit.stored import Claim, Stored
-from defeater.protocols.common.choices import Halt
-from defeater.record.journal import RESTORE
 from defeater.record.record import Record
 from defeater.rules import audit, steering
 from defeater.rules.effects import Effects
@@ -21,13 +18,9 @@ _UNTESTED = Verdict(Outcome.NOT_RUN, "Too few other latents fire on the referenc
 
 def judge(record: Record) -> Verdict:
     stored = Stored(record)
-    study = stored.study
-    try:
-        chosen = stored.choices()
-    except Halt as halt:
-        return replace(halt.verdict, details=steering.identify(study.rule))
-    if chosen != record.sealed().choices:
-        raise ChangedError("its seal is not the one that the protocol gives", RESTORE, record.folder)
+    if halted := stored.halted():
+        return halted
+    study, chosen = stored.study, record.sealed().choices
 
     walk = Walk(stored, record.held_out(record.sealed()))
     walk.finish(partial(recorded, record))

@@ -4,14 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from defeater.protocols.common import choices, design
-from defeater.protocols.common.choices import POSITIVE_DOSES
+from defeater.protocols.common import choices
+from defeater.protocols.common.stored import Steered
 from defeater.record.measurement import read_measurement
-from defeater.record.record import Record
 from defeater.rules.controls import draw_bank
 from defeater.rules.effects import Cells, Effects, MeasuredArm
 from defeater.rules.verdict import Finding, Outcome, Result
@@ -33,16 +32,7 @@ class Claim:
     controls: np.ndarray | None  # places in the bank; None if too few latents are live
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Each choice raises `Halt` where the protocol stops."""
-
-    record: Record
-
-    @property
-    def study(self) -> AuditStudy:
-        return cast(AuditStudy, self.record.study)
-
+class Stored(Steered[AuditStudy]):
     def site(self) -> str:
         return choices.checked_site(self.record.read("load"), str(self.study.labels.site))
 
@@ -94,50 +84,40 @@ class Stored:
         """The claims on which the dose is chosen, spread evenly through the table."""
         return self.claims[:: -(-len(self.claims) // _DOSED_LABELS)]
 
-    def neutral(self, half: int) -> list[Item]:
-        return design.reference_halves(self.record.items("reference"), self.study.rule)[half]
-
     def dose(self) -> float:
         """As a steering study chooses it, from those claims' mean effect and the collateral that a quarter exceed."""
         study, items, claims = self.study, self.record.items("calibration"), self.dosed()
-        doses, elsewhere = study.steer.doses or (), design.on_reference(study.steer)
-        scored = read_measurement(self.record, "doses")
-        harmed = read_measurement(self.record, "doses-collateral") if elsewhere else scored
-        neutral = self.neutral(0) if elsewhere else items
+        doses, scored = study.steer.doses or (), read_measurement(self.record, "doses")
+        harm = self.collateral("doses", 0, scored, items)
         effects: dict[float, Cells] = {}
         collateral: dict[float, Cells] = {}
         for dose in doses:
             arms = {claim.id: choices.dose_arm(f"feature:{claim.id}", dose) for claim in claims}
             rises = [choices.rise(scored, id, arm, items) for id, arm in arms.items()]
             effects[dose] = replace(rises[0], values=np.mean([cells.values for cells in rises], axis=0))
-            harms = [choices.rise(harmed, "damage", arm, neutral) for arm in arms.values()]
+            harms = [harm(arm) for arm in arms.values()]
             collateral[dose] = harms[np.argsort([cells.values.mean() for cells in harms])[-1 - len(harms) // 4]]
         rounding = dict(zip(doses, self.record.read("survey")["rounding"], strict=True))
         return choices.sealed_dose(effects, collateral, rounding, study.rule)
 
     def choices(self) -> dict[str, Any]:
-        """All that the seal holds."""
-        site, dose, items, positive = self.site(), self.dose(), self.record.items("calibration"), {}
+        site, dose, items = self.site(), self.dose(), self.record.items("calibration")
+        positive: dict[str, float] = {}
         for number, lot in self.lots():
             scored = read_measurement(self.record, f"calibration-{number}")
-            for claim in lot:
-                arms = {size: choices.dose_arm(f"positive:{claim.id}", size) for size in POSITIVE_DOSES}
-                effects = {size: choices.rise(scored, claim.id, arm, items) for size, arm in arms.items()}
-                positive[claim.id] = choices.best_dose(effects, f"positive control of {claim.id}")
+            positive |= {claim.id: choices.positive_dose(scored, items, claim.id) for claim in lot}
         labels = [[label.latent, label.label] for label in self.labels]
         return {"site": site, "labels": labels, "bank": self.bank, "dose": dose, "positive_doses": positive}
 
     def own_arms(self, items: list[Item]) -> Iterator[tuple[Claim, Effects, np.ndarray]]:
         """Each claim's held-out effects but for its controls, and its unsteered scores."""
-        elsewhere = design.on_reference(self.study.steer)
-        neutral = self.neutral(1) if elsewhere else items
         for number, lot in self.lots():
             scored = read_measurement(self.record, f"test-{number}")
-            harmed = read_measurement(self.record, f"test-{number}-collateral") if elsewhere else scored
+            harm = self.collateral(f"test-{number}", 1, scored, items)
             for claim in lot:
                 own = {role: f"{role}:{claim.id}" for role in ("feature", "reverse", "positive")}
                 names: dict[Any, str] = own | {"planted": "planted", "zero": "zero"}
-                collateral = {"feature": choices.rise(harmed, "damage", own["feature"], neutral)}
+                collateral = {"feature": harm(own["feature"])}
                 arms = [
                     MeasuredArm(role, role, choices.rise(scored, claim.id, name, items), collateral.get(role))
                     for role, name in names.items()

@@ -8,13 +8,13 @@ import numpy as np
 
 from defeater.backends.interface import Activations, Readout, Score
 from defeater.errors import InputError, blaming
-from defeater.progress import log
+from defeater.progress import warn
 from defeater.protocols.chord import family, plan
 from defeater.protocols.chord.evidence import facets
 from defeater.protocols.chord.family import Member, Ready
 from defeater.protocols.chord.readouts import OUTCOME, damage
-from defeater.protocols.chord.stored import reference_halves
-from defeater.protocols.common.design import units
+from defeater.protocols.common.checks import check_width
+from defeater.protocols.common.design import reference_halves, units
 from defeater.protocols.running.bench import Bench
 from defeater.rules.gates.design import Design, obstacles
 from defeater.rules.gates.invariance import MIN_SEEDS
@@ -59,9 +59,7 @@ def _resolved(study: ChordStudy, benches: Sequence[Bench], ready: Ready) -> Chor
             name = backend.resolve(name)
             if (sae := ready.get(sae_field)) is None:
                 return name
-            if sae.d_in != (width := backend.width(name)):
-                cause = f"the SAE reads {sae.d_in} coordinates, and {name} has {width}"
-                raise InputError(cause, "Name an SAE that was trained at this site of this model.")
+            check_width(sae, backend, name, field)
             return f"{name}:update" if sae.conventions.view == "update" and ":" not in name else name
 
     def moved(section: S, **changes: object) -> S:
@@ -163,8 +161,7 @@ def _check_items(study: ChordStudy, benches: Sequence[Bench], items: dict[str, l
     if "probe" in items:
         try_out("probe", items["probe"], position)
     try_out("reference", items["reference"], damage(study))
-    for warning in dict.fromkeys(warnings):
-        log.warning("%s", warning)
+    warn(warnings)
 
 
 def _check_size(study: ChordStudy, items: dict[str, list[Item]], members: Sequence[Member]) -> None:

@@ -1,6 +1,5 @@
 """The phases of a chord study, in order."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from defeater.backends.interface import UNSTEERED, Score
@@ -10,8 +9,9 @@ from defeater.protocols.chord.discovery import discover
 from defeater.protocols.chord.evidence import climb
 from defeater.protocols.chord.held_out import HeldOut
 from defeater.protocols.chord.readouts import ANSWERS, OUTCOME, damage, on_reference, on_task
-from defeater.protocols.chord.stored import Stored, reference_halves
-from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.chord.stored import Stored
+from defeater.protocols.common.choices import POSITIVE_DOSES, dose_arm
+from defeater.protocols.common.design import reference_halves
 from defeater.protocols.common.positive import positive_direction
 from defeater.protocols.running.session import Session
 from defeater.record.record import Step
@@ -27,12 +27,8 @@ _GRADIENT_ITEMS = 32  # the positive control needs only a direction that works, 
 
 
 def conduct(session: Session) -> None:
-    with suppress(Halt):  # the judge meets the same halt, and reports it
-        _conduct(session, Stored(session.record))
-
-
-def _conduct(session: Session, stored: Stored) -> None:
-    record, study = session.record, stored.study
+    record, stored = session.record, Stored(session.record)
+    study = stored.study
     session.measure("behaviour", record.items("discovery"), [UNSTEERED], {"score": Score(OUTCOME)})
     if not stored.does_task():
         return

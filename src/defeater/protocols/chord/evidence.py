@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from defeater.protocols.chord.claim import claim, model_names
 from defeater.protocols.chord.discovery import Candidate, Repeat
 from defeater.protocols.chord.family import is_wider
 from defeater.protocols.chord.readouts import place, signed_doses
-from defeater.protocols.chord.stored import Stored, answer_mass, reference_halves, towards_answer
+from defeater.protocols.chord.stored import Stored, answer_mass, towards_answer
 from defeater.protocols.common.choices import dose_arm, rise
+from defeater.protocols.common.design import reference_halves
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.rules.effects import Effects, MeasuredArm, Role
 from defeater.rules.gates import evidence as gates
@@ -23,7 +24,6 @@ from defeater.study.chord.items import cell, figures, flags, irrelevant, opposed
 from defeater.study.chord.schema import GrainSpec, Indicator
 from defeater.study.item import Item
 
-_ROLES = ("feature", "planted", "reverse", "zero", "positive", "control")
 _POSITIONS = {"before": "the token before the cue", "at": "the cue", "after": "the unit's position"}
 _NAMED_LATENTS = 6
 
@@ -173,7 +173,7 @@ class Measured:
                 rise(self.harmed, "damage", arm, self.neutral) if arm in self.harmed.arms else None,
             )
             for arm in steered.arms
-            if (role := arm.partition("-")[0]) in _ROLES
+            if (role := arm.partition("-")[0]) in get_args(Role)
         ]
         patches = [
             gates.Patch(_POSITIONS[timing], timing, -sign * self.effect(graded, f"patch-{timing}"), timing == "after")

@@ -91,6 +91,6 @@ def obtain(sessions: Sequence[Session], family: Sequence[Member], ready: Ready) 
     saes = {member: ready[member.origin] for member in family if isinstance(member.origin, str)}
     for model, session in enumerate(sessions):
         if wanted := {m: (m.site, m.origin) for m in family if m.model == model and isinstance(m.origin, Recipe)}:
-            trained = session.train_members(list(wanted.values()), f"saes-{model}", task_items=task_items)
+            trained = session.train(list(wanted.values()), f"saes-{model}", task_items=task_items)
             saes |= zip(wanted, trained, strict=True)
     return [saes[member] for member in family]

@@ -18,8 +18,8 @@ from defeater.protocols.chord.readouts import (
     place,
     signed_doses,
 )
-from defeater.protocols.chord.stored import reference_halves
 from defeater.protocols.chord.units import Found
+from defeater.protocols.common.design import reference_halves
 from defeater.protocols.running.session import Session
 from defeater.record.journal import RESTORE
 from defeater.record.measurement import Measurement

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-from defeater.errors import ChangedError
 from defeater.protocols.chord.evidence import climb, evidence
 from defeater.protocols.chord.stored import Stored
 from defeater.protocols.common.choices import Halt
-from defeater.record.journal import RESTORE
-from defeater.record.measurement import proofs
+from defeater.record.measurement import weakest_proof
 from defeater.record.record import Record
 from defeater.rules.gates import judge as gates
 from defeater.rules.gates.wording import WITHHELD, with_term
@@ -25,8 +23,8 @@ def judge(record: Record) -> Verdict:
         withheld = gates.judge(evidence(stored, not_run=halt.verdict.reason))
         criteria = withheld.criteria + halt.verdict.criteria
         return replace(withheld, outcome=halt.verdict.outcome, failed=halt.verdict.failed, criteria=criteria)
-    if record.has("seal") and chosen != record.sealed().choices:
-        raise ChangedError("its seal is not the one that the protocol gives", RESTORE, record.folder)
+    if record.has("seal"):
+        record.refuse_other_seal(chosen)
 
     found, _ = climb(stored)
     verdict = gates.judge(found)
@@ -43,6 +41,6 @@ def judge(record: Record) -> Verdict:
     details = {
         "unexplained": record.read("load")["unexplained"],
         "searches": searches,
-        "engine": max(proofs(record), key=lambda proof: (proof["path"] == "plain", proof["difference"] or 0)),
+        "engine": weakest_proof(record),
     }
     return replace(verdict, details=verdict.details | details)

@@ -8,8 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from defeater.protocols.chord.discovery import Candidate, Discovery
-from defeater.protocols.common import choices, design
-from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm, rise
+from defeater.protocols.common import choices
+from defeater.protocols.common.choices import Halt, dose_arm, rise
+from defeater.protocols.common.design import reference_halves
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
 from defeater.rules.gates.behaviour import does_task
@@ -19,12 +20,6 @@ from defeater.rules.verdict import Outcome
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.items import flags, opposed
 from defeater.study.item import Item
-from defeater.study.rule import Rule
-
-
-def reference_halves(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """Those that admit a dose, and those that judge it."""
-    return design.reference_halves(items, Rule(min_effect=1.0, max_collateral=0.0))
 
 
 def towards_answer(items: Sequence[Item]) -> np.ndarray:
@@ -67,13 +62,12 @@ class Stored:
         """All that the seal holds. Raises `Halt` where a value is not finite."""
         scored, items = read_measurement(self.record, "calibration"), self.record.items("discovery")
         harmed = read_measurement(self.record, "calibration-collateral")
-        positives = {dose: rise(scored, "score", dose_arm("positive", dose), items) for dose in POSITIVE_DOSES}
         return {
             "grains": [
                 self._plan(f"grain-{number}", candidate, scored, harmed)
                 for number, candidate in enumerate(self.discovery.candidates, 1)
             ],
-            "positive_dose": choices.best_dose(positives, "positive control"),
+            "positive_dose": choices.positive_dose(scored, items),
         }
 
     def _plan(self, name: str, candidate: Candidate | None, scored: Measurement, harmed: Measurement) -> dict[str, Any]:

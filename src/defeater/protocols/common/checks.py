@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from defeater.backends.interface import Readout, Score
+from defeater.backends.interface import Backend, Readout, Score
 from defeater.errors import InputError, blaming
-from defeater.progress import log
+from defeater.progress import log, warn
 from defeater.protocols.common import design
 from defeater.protocols.running.bench import Bench
 from defeater.rules.steering import obstacles
@@ -32,12 +32,16 @@ def check_site(bench: Bench, declared: str | None) -> str:
     site = bench.backend.resolve(name)
     if sae is None:
         return site
-    if sae.d_in != (width := bench.backend.width(site)):
-        cause = f"the SAE reads {sae.d_in} coordinates, and {site} has {width}"
-        raise InputError(cause, "Name an SAE that was trained at this site of this model.", field="sae.source")
+    check_width(sae, bench.backend, site, "sae.source")
     for note in sae.conventions.notes:
         log.warning("sae: %s", note)
     return site
+
+
+def check_width(sae: "Dictionary", backend: Backend, site: str, field: str) -> None:
+    if sae.d_in != (width := backend.width(site)):
+        cause = f"the SAE reads {sae.d_in} coordinates, and {site} has {width}"
+        raise InputError(cause, "Name an SAE that was trained at this site of this model.", field=field)
 
 
 def check_items(bench: Bench, items: dict[str, list[Item]], site: str, steer: Steer, metric: Metric) -> None:
@@ -51,8 +55,7 @@ def check_items(bench: Bench, items: dict[str, list[Item]], site: str, steer: St
         if split in items and edit.positions is not None:
             with blaming(field=f"items.{split}"):
                 warnings += bench.backend.check(items[split], edit.positions, readouts, site)
-    for warning in dict.fromkeys(warnings + _past_training_context(bench, items[HELD_OUT])):
-        log.warning("%s", warning)
+    warn(warnings + _past_training_context(bench, items[HELD_OUT]))
 
 
 def _past_training_context(bench: Bench, items: list[Item]) -> list[str]:
@@ -84,7 +87,7 @@ def check_size(items: dict[str, list[Item]], steer: Steer, controls: Controls, r
     assert steer.seeds and controls.count
     admitting, judging = items["calibration"], items[HELD_OUT]
     if design.on_reference(steer):
-        admitting, judging = design.reference_halves(items["reference"], rule)
+        admitting, judging = design.reference_halves(items["reference"], rule.name)
     sizes = len(design.units(items[HELD_OUT])), len(design.units(judging)), controls.count, len(steer.seeds)
     for field, cause, fix in obstacles(rule, *sizes):
         halved = " Half of the reference items serve calibration, so write twice that." * (field == "items.reference")

@@ -15,6 +15,8 @@ from defeater.study.rule import Rule
 
 MAX_UNEXPLAINED = 0.5
 MAX_ROUNDING = 0.5  # past this, the edit that lands is more noise than feature
+# The positive control has doses of its own: it tests the harness, whatever the study declares for the feature.
+POSITIVE_DOSES = (0.05, 0.2, 0.8)
 
 
 class Halt(Exception):
@@ -84,6 +86,14 @@ def best_dose(effects: Mapping[float, Cells], name: str = "feature") -> float:
     return max(sorted(effects), key=lambda dose: effects[dose].values.mean())
 
 
+def positive_dose(scored: Measurement, items: Sequence[Item], claim: str = "") -> float:
+    """In an audit, each `claim` has a positive control and a score of its own."""
+    arm, name = (f"positive:{claim}", f"positive control of {claim}") if claim else ("positive", "positive control")
+    return best_dose(
+        {dose: rise(scored, claim or "score", dose_arm(arm, dose), items) for dose in POSITIVE_DOSES}, name
+    )
+
+
 def sealed_dose(
     effects: Mapping[float, Cells], collateral: Mapping[float, Cells], rounding: Mapping[float, float], rule: Rule
 ) -> float:
@@ -109,7 +119,3 @@ def _refuse_non_finite(by_dose: Mapping[float, Cells], what: str) -> None:
         for item, seed in np.argwhere(~np.isfinite(cells.values)):
             where = f"calibration item {cells.items[item]!r}, seed {cells.seeds[seed]}"
             raise not_finite(f"At dose {dose:g}, the {what} is {cells.values[item, seed]} on {where}.")
-
-
-# The positive control has doses of its own: it tests the harness, whatever the study declares for the feature.
-POSITIVE_DOSES = (0.05, 0.2, 0.8)

@@ -7,7 +7,6 @@ from defeater.errors import InputError
 from defeater.study.item import Item
 from defeater.study.language import Contrast
 from defeater.study.model import Metric
-from defeater.study.positions import Positions
 from defeater.study.rule import Rule
 from defeater.study.steering import Controls, Steer
 
@@ -17,7 +16,9 @@ if TYPE_CHECKING:
 from defeater.backends.interface import Damage
 from defeater.study.language import TextMetric
 from defeater.study.model import ModelSpec
-from defeater.study.positions import Region, Span
+from defeater.study.positions import Span
+
+REFERENCE_SEEDS = 2  # the first of the seeds, under which densities are counted
 
 
 def is_random(metric: Metric) -> bool:
@@ -66,11 +67,6 @@ def resolved_controls(controls: Controls, rule: Rule) -> Controls:
     )
 
 
-def surveyed(steer: Steer) -> Positions:
-    """Where norms, densities and the load check are read: everywhere, but for a picture only at the steered steps."""
-    return Region(steps=steer.positions.steps) if isinstance(steer.positions, Region) else "all"
-
-
 def on_reference(steer: Steer) -> bool:
     """Whether collateral is read on the reference items, as for text, or on the scored outputs themselves."""
     return steer.collateral in ("kl", "loss")
@@ -88,9 +84,9 @@ def damage(steer: Steer, metric: Metric) -> Damage:
     return Damage(steer.collateral, metric, steer.positions)
 
 
-def reference_halves(items: Sequence[Item], rule: Rule) -> tuple[list[Item], list[Item]]:
+def reference_halves(items: Sequence[Item], rule: str = "strict") -> tuple[list[Item], list[Item]]:
     """Those that admit a dose and those that judge it. The strict rule deals them out in turn, by whole groups."""
-    if rule.name == "classic":
+    if rule == "classic":
         return list(items), list(items)
     turn = {unit: number % 2 for number, unit in enumerate(units(items))}
     return [item for item in items if not turn[_unit(item)]], [item for item in items if turn[_unit(item)]]
@@ -103,6 +99,3 @@ def units(items: Sequence[Item]) -> list[tuple[str | None, str]]:
 
 def _unit(item: Item) -> tuple[str | None, str]:
     return item.group, "" if item.group else item.id
-
-
-REFERENCE_SEEDS = 2

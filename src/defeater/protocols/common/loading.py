@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 
 from defeater.backends.interface import Backend
 from defeater.errors import InputError
-from defeater.protocols.common.design import surveyed
 from defeater.protocols.running.session import Session
 from defeater.record.record import Step
 from defeater.study.item import Item
-from defeater.study.positions import Positions
+from defeater.study.positions import Positions, surveyed
 from defeater.study.rule import Rule
 from defeater.study.steering import Steer
 
@@ -24,14 +23,17 @@ def study_sae(session: Session, site: str, positions: Positions) -> "Dictionary"
     assert spec
     if spec.train is None:
         return session.bench.sae
-    return session.train([spec.train], [site], task_items=session.record.items("discovery"), positions=positions)[0]
+    return session.train(
+        [(site, spec.train)], "saes", task_items=session.record.items("discovery"), positions=positions
+    )[0]
 
 
 def record_load_check(session: Session, sae: "Dictionary | None", site: str, steer: Steer, rule: Rule) -> Step:
     """The step "load", on the calibration items."""
     items, seeds = session.record.items("calibration"), steer.seeds or ()
     return session.record.step(
-        "load", lambda: load_check(session.backend, sae, site, items, seeds, rule, surveyed(steer))
+        "load",
+        lambda: load_check(session.backend, sae, site, items, seeds, surveyed(steer.positions), rule.name == "strict"),
     )
 
 
@@ -40,11 +42,14 @@ def load_check(
     sae: "Dictionary | None",
     site: str,
     items: Sequence[Item],
-    seeds: Sequence[int],
-    rule: Rule,
+    seeds: Sequence[int] = (0,),
     positions: Positions = "all",
+    strict: bool = True,
 ) -> Step:
-    """The median norm where the edit is written, and by view of the site, its median norm and the SAE's FVU."""
+    """The median norm where the edit is written, and by view of the site, its median norm and the SAE's FVU.
+
+    A `strict` check holds an SAE that says which view it reads to that view.
+    """
     from defeater.backends.survey import Survey
 
     written = site.removesuffix(":update")
@@ -56,7 +61,7 @@ def load_check(
     survey = Survey(backend, items, seeds, positions)
     medians = dict(zip(views, survey.median_norms(views), strict=True))
     known = "update" if site != written else sae and sae.conventions.view
-    if known and rule.name == "strict":
+    if known and strict:
         views = views[-1:] if known == "update" else views[:1]
     unexplained = (
         zip(views, survey.unexplained(sae, views, [medians[view] for view in views]), strict=True) if sae else ()

@@ -7,11 +7,11 @@ import numpy as np
 
 from defeater.errors import InputError
 from defeater.protocols.common.arms import unit_length
-from defeater.protocols.common.design import surveyed
 from defeater.protocols.running.session import Session
 from defeater.study.item import Item
 from defeater.study.language import Contrast, WordList
 from defeater.study.model import Metric
+from defeater.study.positions import surveyed
 from defeater.study.steering import Controls, Steer
 from defeater.study.vectors import read_direction
 
@@ -30,7 +30,9 @@ def positive_direction(
     if controls.positive:
         pair = [Item("positive", prompt) for prompt in controls.positive]
         sums = np.zeros((2, backend.width(site)))
-        for trace in backend.trace(pair, [site], "last" if steer.positions == "last" else surveyed(steer), steer.seeds):
+        for trace in backend.trace(
+            pair, [site], "last" if steer.positions == "last" else surveyed(steer.positions), steer.seeds
+        ):
             sums[trace.item] += trace.activations[0].mean(0).cpu().numpy()
         return unit_length(sums[0] - sums[1])
     if isinstance(metric, WordList):  # sampling has no gradient, but the chance of saying the words next has

@@ -74,13 +74,7 @@ class Session:
             writing.result()
         return read_measurement(self.record, name)
 
-    def train(
-        self, recipes: Sequence[Recipe], sites: Sequence[str], name: str = "saes", **options: Any
-    ) -> "list[Dictionary]":
-        """Every recipe at every site, the first site's first."""
-        return self.train_members([(site, recipe) for site in sites for recipe in recipes], name, **options)
-
-    def train_members(self, wanted: Sequence[tuple[str, Recipe]], name: str, **options: Any) -> "list[Dictionary]":
+    def train(self, wanted: Sequence[tuple[str, Recipe]], name: str, **options: Any) -> "list[Dictionary]":
         """Train SAEs into the record, or load those on record. The options are those of `training.train_members`."""
         from defeater.protocols.running.training import train_members
         from defeater.sae.loading import load_sae

@@ -2,16 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from defeater.backends.interface import Backend
-from defeater.errors import InputError
 from defeater.protocols.search.patching import Scan
 from defeater.protocols.search.profiles import Profile
 from defeater.protocols.search.selection import Candidate, Selected
 from defeater.study.item import Item
-from defeater.study.positions import Positions
 from defeater.study.section import Section
 from defeater.study.selection import Selection
 
@@ -29,20 +26,6 @@ class Exploration(Section):
     promoted: tuple[tuple[str, ...], ...] = ()  # by candidate, for text
     scan: Scan | None = None
     paste: str = ""  # lines for study.toml
-
-
-def best_view(
-    backend: Backend, sae: "Dictionary", site: str, items: Sequence[Item], positions: Positions, seeds: Sequence[int]
-) -> tuple[str, float]:
-    """The view of the site that the SAE reads, and its FVU there. If its files are silent, the better one."""
-    from defeater.backends.survey import Survey
-
-    views = [site]
-    if ":" not in site and sae.conventions.view != "output":
-        with suppress(InputError):  # a module that changes the width has no update
-            views = [site] * (sae.conventions.view is None) + [backend.resolve(f"{site}:update")]
-    survey = Survey(backend, items, seeds, positions)
-    return min(zip(views, survey.unexplained(sae, views, survey.median_norms(views)), strict=True), key=lambda v: v[1])
 
 
 def promoted_tokens(

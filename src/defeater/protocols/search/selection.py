@@ -1,6 +1,5 @@
 """The one selector: it ranks latents on discovery items, and says what each fires on."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,6 +15,7 @@ from defeater.study.model import Metric
 from defeater.study.positions import Positions, Region
 from defeater.study.section import Section
 from defeater.study.selection import Selection
+from defeater.study.words import any_of
 
 if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
@@ -62,7 +62,7 @@ def select(
     if by_token:
         return choose(sae, observed, items, rule, None, shown)
     if rule.words:
-        values = [float(bool(_pattern(rule.words).search(item.prompt))) for item in items]
+        values = [float(bool(any_of(rule.words).search(item.prompt))) for item in items]
     if not rule.score:
         return choose(sae, observed, items, rule, np.array(values), shown)
     if metric is None:
@@ -112,7 +112,7 @@ def _on_items(sae: "Dictionary", observed: "Observed", values: np.ndarray) -> As
 
 
 def _on_words(sae: "Dictionary", observed: "Observed", words: Sequence[str]) -> Association:
-    marked, pattern = np.zeros(len(observed.labels)), _pattern(words)
+    marked, pattern = np.zeros(len(observed.labels)), any_of(words)
     for start, stop in zip(observed.bounds, observed.bounds[1:], strict=False):
         ends = np.cumsum([len(label) for label in observed.labels[start:stop]])
         for found in pattern.finditer("".join(observed.labels[start:stop])):
@@ -127,10 +127,3 @@ def _on_words(sae: "Dictionary", observed: "Observed", words: Sequence[str]) -> 
     for positions, z in observed.latents(sae):
         moments.add(z, marked[positions])
     return moments.association()
-
-
-def _pattern(words: Sequence[str]) -> re.Pattern[str]:
-    # Scripts that are written without spaces have no word boundaries to ask for.
-    edge = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"
-    longest_first = sorted((word.strip() for word in words), key=len, reverse=True)
-    return re.compile(rf"(?<!{edge})(?:{'|'.join(map(re.escape, longest_first))})(?!{edge})", re.IGNORECASE)

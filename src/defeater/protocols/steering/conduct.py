@@ -1,6 +1,5 @@
 """The phases of a steering study, in order."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from defeater.backends.interface import UNSTEERED, Add, Arm, Exhibit, Readout, Score
 from defeater.protocols.common import design
 from defeater.protocols.common.arms import Unit, activation_like, planted_rows
-from defeater.protocols.common.choices import POSITIVE_DOSES, Halt, dose_arm
+from defeater.protocols.common.choices import POSITIVE_DOSES, dose_arm
 from defeater.protocols.common.loading import record_load_check, study_sae
 from defeater.protocols.common.positive import positive_direction
 from defeater.protocols.running.session import Session
@@ -20,6 +19,7 @@ from defeater.record.record import Seal
 from defeater.rules.steering import is_settled
 from defeater.study.base import HELD_OUT
 from defeater.study.language import Contrast
+from defeater.study.positions import surveyed
 from defeater.study.steering import Steer, SteeringStudy
 
 _PICTURED_CONTROLS = 2
@@ -28,9 +28,8 @@ _CONTINUED_ITEMS = 3
 
 
 def conduct(session: Session) -> None:
-    with suppress(Halt):  # the judge meets the same halt, and reports it
-        run = calibrate(session)
-        run.test(session.record.seal(run.stored.choices()))
+    run = calibrate(session)
+    run.test(session.record.seal(run.stored.choices()))
 
 
 def calibrate(session: Session) -> "Run":
@@ -40,7 +39,7 @@ def calibrate(session: Session) -> "Run":
     declared, seeds = str(study.feature.site), study.steer.seeds or ()
     session.bench.expecting(record.size(HELD_OUT) * len(seeds) * (study.controls.count or 0))
 
-    sae = None if study.feature.vector else study_sae(session, declared, design.surveyed(study.steer))
+    sae = None if study.feature.vector else study_sae(session, declared, surveyed(study.steer.positions))
     load = record_load_check(session, sae, declared, study.steer, study.rule)
     site = stored.site()
     found = record.step("unit", lambda: describe_unit(session, study, sae, site))
@@ -151,9 +150,7 @@ class Run:
         return readouts
 
     def _collateral(self, name: str, arms: list[Arm], half: int) -> None:
-        study = self.study
-        if design.on_reference(study.steer):
-            items = design.reference_halves(self.session.record.items("reference"), study.rule)[half]
-            self.session.measure(
-                name, items, arms, {"damage": design.damage(design.for_reference(study.steer), study.metric)}
-            )
+        steer = self.study.steer
+        if design.on_reference(steer):
+            damage = design.damage(design.for_reference(steer), self.study.metric)
+            self.session.measure(name, self.stored.neutral(half), arms, {"damage": damage})

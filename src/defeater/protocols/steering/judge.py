@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from defeater.errors import ChangedError
-from defeater.protocols.common.choices import Halt
 from defeater.protocols.steering.stored import Stored
 from defeater.record.journal import RESTORE
-from defeater.record.measurement import Measurement, is_measured, proofs, read_measurement
+from defeater.record.measurement import Measurement, is_measured, read_measurement, weakest_proof
 from defeater.record.record import Record
 from defeater.rules import steering
 from defeater.rules.verdict import Verdict
@@ -18,18 +17,14 @@ _SHOWN_ITEMS = 3
 
 def judge(record: Record) -> Verdict:
     stored = Stored(record)
-    study = stored.study
-    try:
-        chosen = stored.choices()
-    except Halt as halt:
-        return replace(halt.verdict, details=steering.identify(study.rule))
-
-    blocks = stored.blocks()
+    if halted := stored.halted():
+        return halted
+    study, chosen, blocks = stored.study, record.sealed().choices, stored.blocks()
     effects = stored.effects(blocks)
     whole = len(effects.controls) == study.controls.count or steering.is_settled(effects, study.rule)
     same_items = all(block.items == [item.id for item in record.held_out(record.sealed())] for block in blocks)
-    if chosen != record.sealed().choices or not (whole and same_items):
-        raise ChangedError("its seal or its arms are not those that the protocol gives", RESTORE, record.folder)
+    if not (whole and same_items):
+        raise ChangedError("its arms or its items are not those that the protocol gives", RESTORE, record.folder)
 
     verdict, unit = steering.judge(effects, study.rule), record.read("unit")
     notes = list(verdict.notes)
@@ -46,7 +41,7 @@ def judge(record: Record) -> Verdict:
             "top_tokens": unit["candidates"][0]["tokens"] if "candidates" in unit else [],
         },
         "dose": chosen["dose"],
-        "engine": max(proofs(record), key=lambda proof: (proof["path"] == "plain", proof["difference"] or 0)),
+        "engine": weakest_proof(record),
         "continuations": _continuations(record, blocks[0]) if study.model.kind == "language" else [],
     }
     return replace(verdict, notes=notes, details=verdict.details | details)

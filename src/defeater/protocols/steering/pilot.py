@@ -91,7 +91,9 @@ def _power(run: Run, probe: Effects, items: dict[str, list[Item]], declared: flo
     direction, seen = strict.REVERSE_SHARE * effect - unit_table(probe.arms[1].effect), float(effect.mean())
     assumed = seen if declared is None else declared
     planned = Design(len(design.units(items[HELD_OUT])), effect.shape[1])
-    judging = design.reference_halves(items["reference"], rule)[1] if design.on_reference(steer) else items[HELD_OUT]
+    judging = (
+        design.reference_halves(items["reference"], rule.name)[1] if design.on_reference(steer) else items[HELD_OUT]
+    )
 
     # The opposite push is taken to keep its share of the effect. One that raises the score can never be sized away.
     lead = float(direction.mean()) * (assumed / seen if seen > 0 else 1)

@@ -1,27 +1,16 @@
 """A steering study's record, read as choices and effects. No model is needed."""
 
-from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any, cast
 
-from defeater.protocols.common import choices, design
-from defeater.protocols.common.choices import POSITIVE_DOSES
+from defeater.protocols.common import choices
+from defeater.protocols.common.stored import Steered
 from defeater.record.measurement import Measurement, is_measured, read_measurement
-from defeater.record.record import Record
 from defeater.rules.effects import Cells, Effects, MeasuredArm, Role
 from defeater.study.steering import SteeringStudy
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Each choice raises `Halt` where the protocol stops."""
-
-    record: Record
-
-    @property
-    def study(self) -> SteeringStudy:
-        return cast(SteeringStudy, self.record.study)
-
+class Stored(Steered[SteeringStudy]):
     def site(self) -> str:
         return choices.checked_site(self.record.read("load"), str(self.study.feature.site))
 
@@ -36,26 +25,21 @@ class Stored:
     def dose_curve(self) -> tuple[dict[float, Cells], dict[float, Cells]]:
         """The feature's calibration effect and collateral, by dose."""
         study, items = self.study, self.record.items("calibration")
-        harmed = scored = read_measurement(self.record, "calibration")
-        neutral = items
-        if design.on_reference(study.steer):
-            harmed = read_measurement(self.record, "calibration-collateral")
-            neutral, _ = design.reference_halves(self.record.items("reference"), study.rule)
+        scored = read_measurement(self.record, "calibration")
+        collateral = self.collateral("calibration", 0, scored, items)
         arms = {dose: choices.dose_arm("feature", dose) for dose in study.steer.doses or ()}
         effects = {dose: choices.rise(scored, "score", arm, items) for dose, arm in arms.items()}
-        return effects, {dose: choices.rise(harmed, "damage", arm, neutral) for dose, arm in arms.items()}
+        return effects, {dose: collateral(arm) for dose, arm in arms.items()}
 
     def rounding(self) -> dict[float, float]:
         return dict(zip(self.study.steer.doses or (), self.record.read("unit")["rounding"], strict=True))
 
     def choices(self) -> dict[str, Any]:
-        """All that the seal holds."""
         site, controls = self.site(), self.controls()
         dose, positive = choices.sealed_dose(*self.dose_curve(), self.rounding(), self.study.rule), None
         if self.study.rule.name == "strict":
             scored, items = read_measurement(self.record, "calibration"), self.record.items("calibration")
-            effects = {s: choices.rise(scored, "score", choices.dose_arm("positive", s), items) for s in POSITIVE_DOSES}
-            positive = choices.best_dose(effects, "positive control")
+            positive = choices.positive_dose(scored, items)
         latents = self.record.read("unit")["latents"]
         return {"site": site, "latents": latents, "controls": controls, "dose": dose, "positive_dose": positive}
 
@@ -66,16 +50,13 @@ class Stored:
 
     def effects(self, blocks: list[Measurement]) -> Effects:
         items = self.record.held_out(self.record.sealed())
-        harmed, neutral = blocks[0], items
-        if design.on_reference(self.study.steer):
-            harmed = read_measurement(self.record, "test-collateral")
-            _, neutral = design.reference_halves(self.record.items("reference"), self.study.rule)
+        collateral = self.collateral("test", 1, blocks[0], items)
         arms = [
             MeasuredArm(
                 name,
                 cast(Role, name.partition("-")[0]),
                 choices.rise(block, "score", name, items, baseline=blocks[0]),
-                choices.rise(harmed, "damage", name, neutral) if name in ("feature", "planted") else None,
+                collateral(name) if name in ("feature", "planted") else None,
             )
             for block in blocks
             for name in block.arms

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from defeater.protocols.common.arms import Unit
-from defeater.protocols.common.design import REFERENCE_SEEDS, surveyed
+from defeater.protocols.common.design import REFERENCE_SEEDS
 from defeater.protocols.running.session import Session
 from defeater.record.record import Step
+from defeater.study.positions import surveyed
 from defeater.study.steering import SteeringStudy
 from defeater.study.vectors import read_direction
 
@@ -22,7 +23,7 @@ def describe_unit(session: Session, study: SteeringStudy, sae: "Dictionary | Non
     feature, backend, load = study.feature, session.backend, session.record.read("load")
     assert study.steer.seeds and study.steer.doses
     survey = Survey(
-        backend, session.record.items("reference"), study.steer.seeds[:REFERENCE_SEEDS], surveyed(study.steer)
+        backend, session.record.items("reference"), study.steer.seeds[:REFERENCE_SEEDS], surveyed(study.steer.positions)
     )
     sample = survey.sample(site, load["medians"][site])
     step: dict[str, Any] = {"latents": list(feature.latents), "weights": feature.weights, "output_scale": 1.0}

@@ -4,7 +4,8 @@ import numpy as np
 
 from defeater.backends.interface import Activations, Add, Arm
 from defeater.errors import InputError, blaming
-from defeater.progress import log
+from defeater.progress import warn
+from defeater.protocols.common.checks import check_width
 from defeater.protocols.running.bench import Bench
 from defeater.protocols.structure.plan import cells, readouts
 from defeater.rules.bounds import MIN_UNITS, unit_index
@@ -30,8 +31,7 @@ def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> Structur
                 warnings += bench.backend.check(items[split], readout.positions, [readout], readout.site)
     with blaming(field="items.reference"):
         warnings += bench.backend.check(items["reference"], "all", [], profiles[0].site)
-    for warning in dict.fromkeys(warnings):
-        log.warning("%s", warning)
+    warn(warnings)
 
     for number, relation in enumerate(study.relations):
         first, second = (profiles[end] for end in study.ends(relation))
@@ -64,10 +64,7 @@ def _site(bench: Bench, study: StructureStudy, profile: int) -> str:
     with blaming(field=f"profiles[{profile}].site"):
         site = bench.backend.resolve(study.profiles[profile].site)
     if (field := study.sae_field(profile)) in bench.pins:
-        reads, width = bench.read_sae(field).d_in, bench.backend.width(site)
-        if reads != width:
-            cause = f"the SAE reads {reads} coordinates, and {site} has {width}"
-            raise InputError(cause, "Name an SAE that was trained at this site.", field=f"{field}.source")
+        check_width(bench.read_sae(field), bench.backend, site, f"{field}.source")
     return site
 
 

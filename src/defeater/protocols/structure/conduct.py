@@ -1,6 +1,5 @@
 """The steps of a structure study, in order."""
 
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,20 +8,16 @@ import numpy as np
 from defeater.backends.interface import UNSTEERED
 from defeater.errors import InputError
 from defeater.protocols.common.arms import unit_length
-from defeater.protocols.common.choices import Halt
 from defeater.protocols.common.loading import load_check
 from defeater.protocols.running.session import Session
 from defeater.protocols.structure import plan
 from defeater.record.record import Step
 from defeater.study.chord.items import figures
-from defeater.study.rule import Rule
 from defeater.study.selection import Selection
 from defeater.study.structure import Profile, StructureStudy
 
 if TYPE_CHECKING:
     from defeater.sae.dictionary import Dictionary
-
-_STRICT = Rule(min_effect=1.0, max_collateral=0.0)  # the load check reads only its name
 
 
 def conduct(session: Session) -> None:
@@ -30,22 +25,20 @@ def conduct(session: Session) -> None:
     assert isinstance(study, StructureStudy)
     saes = _saes(session, study)
     for n, profile in enumerate(study.profiles):
-        arguments = session.backend, saes[n], profile.site, record.items("reference"), (0,), _STRICT
-        record.step(f"load{n}", partial(load_check, *arguments))
-    with suppress(Halt):  # the judge meets it again, and reports it
-        sites = plan.loaded_sites(record, study)
-        readouts = plan.readouts(study, sites)
-        session.measure("discovery", record.items("discovery"), [UNSTEERED], readouts)
-        plan.discovered(record)
-        for n, profile in enumerate(study.profiles):
-            record.step(f"unit{n}", partial(_unit, session, profile, saes[n], sites[n]))
-        found = plan.readers(record, study)
+        record.step(f"load{n}", partial(load_check, session.backend, saes[n], profile.site, record.items("reference")))
+    sites = plan.loaded_sites(record, study)
+    readouts = plan.readouts(study, sites)
+    session.measure("discovery", record.items("discovery"), [UNSTEERED], readouts)
+    plan.discovered(record)
+    for n, profile in enumerate(study.profiles):
+        record.step(f"unit{n}", partial(_unit, session, profile, saes[n], sites[n]))
+    found = plan.readers(record, study)
 
-        items = record.held_out(record.seal({"thresholds": [reader.threshold for reader in found]}))
-        session.measure("held-out", items, [UNSTEERED], readouts)
-        for number, (first, second) in enumerate(map(study.ends, study.relations)):
-            arms = plan.switches(study, found, first, second)
-            session.measure(f"switched{number}", items, arms, {"second": readouts[f"profile{second}"]})
+    items = record.held_out(record.seal({"thresholds": [reader.threshold for reader in found]}))
+    session.measure("held-out", items, [UNSTEERED], readouts)
+    for number, (first, second) in enumerate(map(study.ends, study.relations)):
+        arms = plan.switches(study, found, first, second)
+        session.measure(f"switched{number}", items, arms, {"second": readouts[f"profile{second}"]})
 
 
 def _saes(session: Session, study: StructureStudy) -> "list[Dictionary]":
@@ -57,7 +50,7 @@ def _saes(session: Session, study: StructureStudy) -> "list[Dictionary]":
     for number, (field, spec) in enumerate(study.saes().items()):
         if sites := list(dict.fromkeys(site for user, site in wanted if user == field)):
             family = (
-                session.train([spec.train], sites, f"saes{number}", task_items=task_items)
+                session.train([(site, spec.train) for site in sites], f"saes{number}", task_items=task_items)
                 if spec.train
                 else [session.bench.read_sae(field)] * len(sites)
             )

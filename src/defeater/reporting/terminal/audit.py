@@ -1,6 +1,6 @@
 """The body of an audit's verdict in the terminal."""
 
-from defeater.reporting.terminal.parts import criteria_table, grid, say
+from defeater.reporting.terminal.parts import criteria_table, grid, say, span
 from defeater.reporting.text import literal, number
 from defeater.rules.verdict import Outcome, Verdict
 
@@ -23,7 +23,7 @@ def show(verdict: Verdict) -> None:
             literal(row["label"]),
             literal(row["outcome"], _STYLES.get(row["outcome"], "yellow")),
             number(row["effect"]),
-            "" if row["lower"] is None else f"{number(row['lower'])} .. {number(row['upper'])}",
+            span(row["lower"], row["upper"]),
             number(row["collateral"]),
             f"{row['rivals']} of {row['controls']}" if row["controls"] and row["rivals"] is not None else "",
             " ".join(deciding),

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from defeater.reporting.terminal.parts import criteria_table, grid, say
+from defeater.reporting.terminal.parts import criteria_table, facts_table, say
 from defeater.reporting.text import literal, number
 from defeater.rules.verdict import Result, Verdict
 
@@ -31,11 +31,7 @@ def show(verdict: Verdict) -> None:
     if firsts:
         say(*firsts.values(), "")
 
-    facts = grid("", "")
-    facts.show_header = False
-    for name, text in _facts(details):
-        facts.add_row(Text(name, "dim"), literal(text))
-    say(facts, "")
+    say(facts_table(_facts(details)), "")
 
 
 def _facts(details: dict[str, Any]) -> Iterator[tuple[str, str]]:

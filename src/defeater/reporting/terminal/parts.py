@@ -1,6 +1,7 @@
 """Lines and tables. Users' and models' text is never read as markup or as control codes."""
 
 import sys
+from collections.abc import Iterable
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -26,16 +27,27 @@ def grid(*headers: str, numeric: tuple[str, ...] = ()) -> Table:
     return table
 
 
+def facts_table(facts: Iterable[tuple[str, str]]) -> Table:
+    table = grid("", "")
+    table.show_header = False
+    for name, text in facts:
+        table.add_row(literal(name, "dim"), literal(text))
+    return table
+
+
+def span(lower: float | None, upper: float | None) -> str:
+    return "" if lower is None and upper is None else f"{number(lower)} .. {number(upper)}"
+
+
 def criteria_table(criteria: list[Finding]) -> Table:
     table = grid("", "criterion", "result", "value", "bounds", "needs", numeric=("value",))
     for finding in criteria:
-        bounded = finding.lower is not None or finding.upper is not None
         table.add_row(
             literal(finding.id),
             literal(finding.name),
             literal(finding.result, _RESULT_STYLES.get(finding.result, "dim")),
             number(finding.value),
-            f"{number(finding.lower)} .. {number(finding.upper)}" if bounded else "",
+            span(finding.lower, finding.upper),
             literal(finding.needs),
         )
     return table

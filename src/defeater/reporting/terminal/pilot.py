@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from defeater.reporting.terminal.parts import grid, say
+from defeater.reporting.terminal.parts import grid, say, span
 from defeater.reporting.text import literal, number
 
 
@@ -12,7 +12,7 @@ def show(pilot: dict[str, Any]) -> None:
     for row in pilot["doses"]:
         effect, harm = row["effect"], row["collateral"]
         standing = "chosen" if row["dose"] == pilot["dose"] else "" if row["admissible"] else "too much collateral"
-        bounds = f"{number(effect['lower'])} .. {number(effect['upper'])}"
+        bounds = span(effect["lower"], effect["upper"])
         doses.add_row(
             *map(number, (row["dose"], effect["mean"])), bounds, *map(number, (harm["mean"], harm["upper"])), standing
         )

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from defeater.reporting.terminal.parts import criteria_table, grid, say
+from defeater.reporting.terminal.parts import criteria_table, facts_table, say
 from defeater.reporting.text import literal, number
 from defeater.rules.verdict import Verdict
 
@@ -12,12 +12,8 @@ def show(verdict: Verdict) -> None:
     if verdict.criteria:
         say(criteria_table(verdict.criteria), "")
 
-    facts = grid("", "")
-    facts.show_header = False
-    for name, text in _facts(details):
-        facts.add_row(Text(name, "dim"), literal(text))
-    if facts.rows:
-        say(facts, "")
+    if facts := _facts(details):
+        say(facts_table(facts), "")
 
     for example in details.get("continuations", []):
         say(literal(example["prompt"], "bold"))

@@ -8,13 +8,11 @@ import numpy as np
 from defeater.rules import steering
 from defeater.rules.bounds import Bound, mean_bound
 from defeater.rules.gates.checks import Case, Check, Gate, compare, exact, spread, unmeasured, worst
-from defeater.rules.gates.doses import dose_checks, undamaged
+from defeater.rules.gates.doses import dose_checks
 from defeater.rules.gates.evidence import Ablation, Groups, Intervention, Patch
 from defeater.rules.verdict import Finding, Outcome, Result
 from defeater.study.gates import Failure, Thresholds
 from defeater.study.rule import Rule
-
-__all__ = ["BASELINES", "intervention", "steering_rule", "undamaged"]
 
 BASELINES = ("probe", "mean difference")
 _AS_WELL = 0.9  # a baseline does as well unless it is shown to give less than this share of the unit's effect
