@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.harness import Comparison, main, results
 from benchmarks.processes import in_new_process
 
-ON_CPU = "sweep", "sampling", "study", "training", "audit", "chord", "commands"
+ON_CPU = "sweep", "sampling", "study", "training", "dictionaries", "audit", "chord", "commands"
 ON_GPU = "sweep", "sampling", "study", "training", "mouth"
 
 

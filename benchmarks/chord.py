@@ -1,4 +1,4 @@
-"""The `chord` and `impostor` templates as a user runs them, from start-up to the verdict, SAE family included."""
+"""The `chord`, `impostor` and `structure` templates as a user runs them, from start-up to the verdict, SAE family included."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,14 +12,13 @@ from benchmarks.processes import command
 def run(device: str, quick: bool) -> Iterator[Comparison]:
     if quick:
         return  # a study small enough to be quick could not pass the gates, and freezing refuses it
-    for template, goal in ("chord", "300 s, 4 GB"), ("impostor", ""):
+    for template, goal in ("chord", "300 s, 4 GB"), ("impostor", ""), ("structure", ""):
         with tempfile.TemporaryDirectory() as scratch:
             folder = defeater.init(Path(scratch), template)
             seconds, peaks = zip(
                 *(command(step, folder, "--device", device) for step in ("freeze", "run")), strict=True
             )
-            verdict = defeater.verify(folder).verdict
-            note = f"{max(peaks):.2f} GB; {verdict.outcome} at rung {verdict.details['rung']}"
+            note = f"{max(peaks):.2f} GB; {defeater.verify(folder).verdict.outcome}"
             yield Comparison(f"the {template} template", sum(seconds), goal=goal, note=note)
 
 

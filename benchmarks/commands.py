@@ -44,6 +44,15 @@ def heavy(study: Path, device: str) -> Iterator[Comparison]:
         yield Comparison(f"`{name}`", seconds, note=f"{peak:.1f} GB; from Python: {stopwatch(work)[0]:.2g} s")
 
 
+def training(scratch: Path, device: str) -> Comparison:
+    model, site = "distilbert/distilgpt2", "transformer.h.3"
+    seconds, peak = command(
+        "train", model, "--out", scratch / "a", "--site", site, "--tokens", 8192, "--device", device
+    )
+    inner, _ = stopwatch(lambda: defeater.train(model, scratch / "b", sites=site, tokens=8192, device=device))
+    return Comparison("`train`, 8,192 tokens", seconds, note=f"{peak:.1f} GB; from Python: {inner:.2g} s")
+
+
 def reading(scratch: Path) -> Iterator[Comparison]:
     for rows in 2_000, 20_000, 200_000:
         lines = (
@@ -63,6 +72,7 @@ def run(device: str, quick: bool) -> Iterator[Comparison]:
         yield from light(scratch / "demo" / "religion", scratch)
         if not quick:
             yield from heavy(scratch / "demo" / "religion", device)
+            yield training(scratch, device)
             yield Comparison("`error-rates`", command("error-rates")[0], goal="60 s")
 
 

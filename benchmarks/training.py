@@ -28,6 +28,7 @@ from defeater.study.sae import Recipe
 from defeater.workflows.train import train
 
 PEERS = {"eai-sparsify": "sparsify", "SAELens": "sae_lens"}
+ROUNDS = 3  # on a shared machine, the speed of a core drifts by a fifth within a minute
 RATE = 3e-3  # of 1e-3, 3e-3 and 1e-2, the learning rate at which both peers do best on both jobs
 
 
@@ -80,7 +81,7 @@ def summary(fvu: dict[str, float]) -> str:
 
 
 def step(recipe: Recipe, activations: Tensor) -> Comparison:
-    """The median time of a step, each trainer taking the same batches."""
+    """The median time of a step on the same batches. The trainers take turns, and each keeps its best round."""
     held_out, activations = activations[:2048], activations[2048:]
     picks = torch.randint(len(activations), (recipe.steps, recipe.batch), generator=torch.Generator().manual_seed(0))
     ticks: list[float] = []
@@ -106,11 +107,12 @@ def step(recipe: Recipe, activations: Tensor) -> Comparison:
         "SAELens": lambda: sae_peers.saelens(batches(), activations, [recipe], RATE),
     }
     seconds, fvu = {}, {}
-    for name, trainer in trainers.items():
+    for name, trainer in [*trainers.items()] * ROUNDS:
         if find_spec(PEERS.get(name, "defeater")):
             ticks.clear()
             fvu[name] = unexplained(trainer(), held_out)
-            seconds[name] = statistics.median(after - before for before, after in pairwise(ticks))
+            median = statistics.median(after - before for before, after in pairwise(ticks))
+            seconds[name] = min(seconds.get(name, median), median)
     job = f"one step, {activations.shape[1]} to {recipe.width}, k {recipe.k}, batch {recipe.batch}"
     return Comparison(job, seconds.pop("ours"), seconds, goal="3x", note=f"after {recipe.steps} steps, {summary(fvu)}")
 

@@ -215,15 +215,16 @@ def test_batches_cover_everything_once_and_other_errors_pass():
         list(in_batches(costs, 10, lambda _: torch.ones(2) + torch.ones(3)))
 
 
-def test_a_model_spread_over_devices(tmp_path, device):
+@pytest.mark.parametrize(("dtype", "close"), [(torch.float32, 1e-4), (torch.float16, 0.03)])
+def test_a_model_spread_over_devices(tmp_path, device, dtype, close):
     model = tiny.model("llama")
     expected = by_hand.sweep(model, tiny.tokenizer(), PROMPTS, "model.layers.1", VECTORS, "all", [" hippo"])
     main = "cpu" if device == "cpu" else 0
     places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], main)
     places |= {f"model.layers.{layer}": "disk" if layer % 2 else main for layer in range(4)}
-    lm = LanguageModel(dispatch_model(model, places, offload_dir=tmp_path), tiny.tokenizer())
+    lm = LanguageModel(dispatch_model(model.to(dtype), places, offload_dir=tmp_path), tiny.tokenizer())
 
-    assert_allclose(lm.sweep(PROMPTS, "model.layers.1", VECTORS, "all", answers=[" hippo"]), expected, atol=1e-4)
+    assert_allclose(lm.sweep(PROMPTS, "model.layers.1", VECTORS, "all", answers=[" hippo"]), expected, atol=close)
     assert path_of(lm) == "split"
 
 

@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import pytest
+from by_hand import DEVICES
 from studies import write
 
 import defeater
@@ -38,10 +39,13 @@ def command(process):
     return " ".join(process.cmdline()) if process.status() != psutil.STATUS_ZOMBIE else ""
 
 
-def test_local_devices(tmp_path, weights, finished, monkeypatch, caplog):
+@pytest.mark.parametrize("device", DEVICES)
+def test_local_devices(tmp_path, weights, finished, monkeypatch, caplog, device):
     folder = write(tmp_path / "spread", weights)
 
-    assert run_killing(folder, finished, monkeypatch, "cpu,cpu", lambda child: "LokyProcess" in command(child))
+    assert run_killing(
+        folder, finished, monkeypatch, f"{device},{device}", lambda child: "LokyProcess" in command(child)
+    )
     assert "A worker died" in caplog.text
 
 
