@@ -1,4 +1,4 @@
-"""The `chord`, `impostor` and `structure` templates as a user runs them, from start-up to the verdict, SAE family included."""
+"""The `chord`, `impostor` and `structure` templates, from start-up to the verdict, training included."""
 
 import tempfile
 from collections.abc import Iterator

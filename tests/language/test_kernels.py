@@ -35,7 +35,7 @@ def test_gates(activation, function):
 
     found = kernels.gated(gate, value, activation)
 
-    torch.testing.assert_close(found.double(), function(gate.double()) * value, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(found.double(), function(gate.double()) * value, atol=1e-5, rtol=2e-3)
 
 
 def test_a_rotation_multiplies_pairs_as_complex_numbers():

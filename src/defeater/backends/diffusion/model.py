@@ -1,7 +1,7 @@
 """The diffusion back end: items and arms in, scores out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from typing import Any, cast
@@ -12,7 +12,6 @@ import PIL
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from defeater.backends.arms import for_items
 from defeater.backends.diffusion.loading import adopt_pipeline, load_pipeline
@@ -35,7 +34,7 @@ from defeater.backends.interface import (
     Trace,
 )
 from defeater.backends.runtime.batching import TooLargeError, in_batches
-from defeater.backends.runtime.devices import choose_device, tensor_float32
+from defeater.backends.runtime.devices import choose_device, launching, tensor_float32
 from defeater.backends.runtime.memory import free_bytes
 from defeater.errors import blaming
 from defeater.study.diffusion import DiffusionSpec
@@ -45,8 +44,6 @@ from defeater.study.positions import Positions
 
 _MOST_MEMO_BYTES = 3 << 29
 _PIXELS_THAT_REPAY_COMPILING = 400 * 512 * 512
-# Not cuDNN's, which compiles anew for every batch size.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # How far two ways of making one picture may differ: in any score, and in root-mean-square levels of 255.
 # Rounding to 8 bits turns a last-digit difference into a whole level here and there, so neither can be zero.
@@ -232,10 +229,7 @@ class DiffusionModel:
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
-        with tensor_float32(self.spec.tf32 == "all", self.spec.tf32 != "off"), torch.no_grad(), ExitStack() as on_gpu:
-            if self._on_cuda:
-                on_gpu.enter_context(torch.cuda.device(self.device))  # Triton launches there, wherever the tensors are
-                on_gpu.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
+        with tensor_float32(self.spec.tf32 == "all", self.spec.tf32 != "off"), launching(self.device), torch.no_grad():
             yield
 
 

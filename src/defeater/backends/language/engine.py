@@ -25,7 +25,7 @@ from defeater.backends.language.sites import Sites
 from defeater.backends.language.slips import slips
 from defeater.backends.language.validation import placed
 from defeater.backends.runtime.batching import in_batches
-from defeater.backends.runtime.devices import tensor_float32
+from defeater.backends.runtime.devices import launching, tensor_float32
 from defeater.backends.runtime.hooks import twin
 from defeater.errors import InputError
 from defeater.study.item import Item
@@ -207,6 +207,7 @@ class Engine:
         """The declared precision, whatever the caller has set around the call."""
         with (
             tensor_float32(self._tf32, self._tf32),
+            launching(self.device),
             torch.autocast(self.device.type, enabled=False),
             torch.inference_mode(False),
             torch.no_grad(),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from defeater.errors import InputError
 from defeater.progress import log
@@ -37,6 +38,17 @@ def tensor_float32(products: bool, convolutions: bool) -> Iterator[None]:
     finally:
         for switch, precision in before.items():
             switch.fp32_precision = precision
+
+
+@contextmanager
+def launching(device: torch.device) -> Iterator[None]:
+    """On a GPU, make it the current one, and leave out cuDNN's attention, which compiles anew for every shape."""
+    if device.type != "cuda":
+        yield
+        return
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.cuda.device(device), sdpa_kernel(kernels):
+        yield
 
 
 def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

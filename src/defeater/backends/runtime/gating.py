@@ -36,4 +36,5 @@ def _gated(Gate, Value, Out, gate_stride, value_stride, width, ACTIVATION: tl.co
         share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
     else:
         share = tl.sigmoid(gate)
-    tl.store(Out + row * width + c, value * gate * share, c < width)
+    activated = (gate * share).to(Out.dtype.element_ty)  # rounded, as the stock layers round it
+    tl.store(Out + row * width + c, value * activated.to(tl.float32), c < width)

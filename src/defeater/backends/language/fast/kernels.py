@@ -75,8 +75,14 @@ def _turn(X, Out, token, c, cos, sin, HEADS: tl.constexpr, HALF: tl.constexpr):
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     here, inside = (token * HEADS + head) * 2 * HALF + c, (head < HEADS) & (c < HALF)
     first, second = tl.load(X + here, inside).to(tl.float32), tl.load(X + here + HALF, inside).to(tl.float32)
-    tl.store(Out + here, first * cos - second * sin, inside)
-    tl.store(Out + here + HALF, second * cos + first * sin, inside)
+    tl.store(Out + here, _rounded(first * cos, Out) - _rounded(second * sin, Out), inside)
+    tl.store(Out + here + HALF, _rounded(second * cos, Out) + _rounded(first * sin, Out), inside)
+
+
+@triton.jit
+def _rounded(value, Out):
+    """Where the model's own code rounds, so that both paths give the same number."""
+    return value.to(Out.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit

@@ -35,12 +35,13 @@ class Rows:
 
     def gather(self, states: Tensor, heads: int) -> Tensor:
         """`[arm, query head, token, d]` to `[key head, row, place, query head of that key head, d]`."""
-        (items, length), tokens = self.tags.nodes.shape, states.transpose(1, 2).unflatten(2, (heads, -1))
+        (items, length), (arms, _, tokens, d) = self.tags.nodes.shape, states.shape
         if self.take is None:
-            rows = tokens.unflatten(1, (items, -1)).permute(3, 1, 0, 2, 4, 5)
+            rows = states.view(arms, heads, -1, items, tokens // items, d).permute(1, 3, 0, 4, 2, 5)
         else:
-            rows = tokens.flatten(0, 1).transpose(0, 1).index_select(1, self.take.to(states.device))
-        return rows.reshape(heads, self.count, length, -1, states.shape[-1])
+            by_token = states.transpose(1, 2).reshape(arms * tokens, heads, -1, d).transpose(0, 1)
+            rows = by_token.index_select(1, self.take.to(states.device))
+        return rows.reshape(heads, self.count, length, -1, d)
 
     def scatter(self, rows: Tensor, arms: int) -> Tensor:
         """The way back, to `[arm, token, query head, d]`."""

@@ -30,6 +30,8 @@ from defeater.backends.runtime.hooks import Stop
 
 Context = dict[int, list[Segment]]  # by layer
 
+_NEARLY_ALL = 0.95
+
 
 class SplitPath:
     def __init__(self, sites: Sites, device: torch.device) -> None:
@@ -115,6 +117,7 @@ class Shared:
         stage = min(self.stack.stage(place.site) for place in places)
         return Cut(stage, first, np.flatnonzero(forest.nodes >= first[forest.owners]))
 
+    @torch.inference_mode()  # a GPU runs these few tokens as fast as Python can ask, and this asks faster
     def _share(self, stages: Sequence[int], deepest: int) -> None:
         stack, forest = self.stack, self.forest
 
@@ -125,13 +128,18 @@ class Shared:
                 raise Stop
             return [own]
 
+        first = np.max([cut.first for cut in self.cuts.values()], 0)
+        prefix = np.flatnonzero(forest.nodes < np.maximum(first, forest.starts[:-1] + 1)[forest.owners])
+        needed = (first > forest.starts[:-1]).any() and max(deepest, 0) < self.layers.stop
         if stages:
             visits: list[Visit] = [(stack.boundaries[at], partial(_keep, self.hidden, at)) for at in stages]
+            # Taking a few tokens too many through the later layers costs less than starting another pass.
+            if needed and len(prefix) > _NEARLY_ALL * len(forest.nodes):
+                self._pass(forest.nodes, 1, kept, visits)
+                return
             self._pass(forest.nodes, 1, kept, [*visits, (stack.boundaries[deepest], stop)])
-        first = np.max([cut.first for cut in self.cuts.values()], 0)
-        if (first > forest.starts[:-1]).any() and max(deepest, 0) < self.layers.stop:
-            nodes = np.flatnonzero(forest.nodes < np.maximum(first, forest.starts[:-1] + 1)[forest.owners])
-            self._pass(nodes, 1, kept, [], deepest, _at(self.hidden[deepest], nodes) if stages else None)
+        if needed:
+            self._pass(prefix, 1, kept, [], deepest, _at(self.hidden[deepest], prefix) if stages else None)
 
     def _context(self, cut: Cut) -> Context:
         """The unsteered keys and values that an arm sees: the prefix, and below the edit the whole prompt."""
