@@ -94,8 +94,7 @@ def compare(job: Workload, positions: str, goal: str, libraries: bool) -> Iterat
         return job.lm.sweep(job.prompts, job.site, job.vectors, positions, answers=job.answers)
 
     first, found = stopwatch(ours, device)
-    repeats = 5 if device == "cuda" else 2 if positions == "last" else 0
-    seconds = min(first, stopwatch(ours, device, repeats)[0]) if repeats else first
+    seconds, _ = stopwatch(ours, device, repeats=5 if device == "cuda" else 3)
 
     def timed(setup: float, batch: Batch, sizes: tuple[int, ...]) -> tuple[float, float]:
         seconds, scores = best_batch(job, lambda arms: batch(arms)[:, -1].float().log_softmax(-1)[:, answers], sizes)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, linear
 
 _GROUP = 16
+_PLACES = 2**10  # ranking gives up this many of float32's last steps: one part in 8,000
 _BLOCK = 512  # rows that are worked on together, while they are still in the processor's cache
 _WORTH_QUANTISING = 2**28  # multiplications
 
@@ -20,11 +21,20 @@ def largest(scores: Tensor, count: int) -> Tensor:
     rows, width = scores.shape
     groups = width // _GROUP
     if width % _GROUP or groups < 4 * count:
-        return scores.topk(count, sorted=False).indices
+        return _top(scores, count)
     grouped = scores.view(rows, _GROUP, groups)
-    best = grouped.amax(1).topk(count, sorted=False).indices
-    found = grouped.gather(2, best[:, None].expand(rows, _GROUP, count)).flatten(1).topk(count, sorted=False).indices
+    best = _top(grouped.amax(1), count)
+    found = _top(grouped.gather(2, best[:, None].expand(rows, _GROUP, count)).flatten(1), count)
     return best.gather(1, found % count) + found // count * groups
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    """NumPy partitions values faster than torch finds their places, so a short row's places ride in its last bits."""
+    if not scores.is_cpu or scores.dtype != torch.float32 or scores.shape[1] > _PLACES:
+        return scores.topk(count, sorted=False).indices
+    keys = (scores.view(torch.int32) & -_PLACES).bitwise_or_(torch.arange(scores.shape[1], dtype=torch.int32))
+    keys.view(torch.float32).numpy().partition(-count)
+    return (keys[:, -count:] & (_PLACES - 1)).long()
 
 
 def winners(scores: Tensor, k: int, across_rows: bool) -> Tensor:
