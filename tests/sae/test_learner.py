@@ -37,7 +37,9 @@ def test_the_grouped_search_finds_the_largest_scores(rows, width, k, across_rows
 
     found = kernels.winners(scores, k, across_rows)
 
-    assert sorted(scores.take(found).tolist()) == sorted(wanted.values.flatten().tolist())
+    assert len(found.unique()) == k * rows
+    # Scores that differ only in their last ten bits may change places.
+    assert sorted(scores.take(found).tolist()) == pytest.approx(sorted(wanted.values.flatten().tolist()), rel=2**-13)
     assert ((found // width).diff() >= 0).all()
 
 

@@ -14,7 +14,7 @@ _WORTH_QUANTISING = 2**28  # multiplications
 
 
 def largest(scores: Tensor, count: int) -> Tensor:
-    """Where each row's `count` largest scores are, in no order.
+    """Where each row's `count` largest scores are, in no order. Near ties may go either way.
 
     They all lie in the `count` groups with the largest maxima, so only those groups are searched.
     """
