@@ -6,12 +6,11 @@ from importlib import import_module
 from typing import Any, Protocol, TextIO, cast
 
 from defeater.errors import InputError
-from defeater.protocols.common.choices import Halt
 from defeater.protocols.running.bench import Bench
 from defeater.protocols.running.session import Session
 from defeater.record.lock import LOCK
 from defeater.record.record import Record
-from defeater.rules.verdict import Verdict
+from defeater.rules.verdict import Halt, Verdict
 from defeater.study.item import Item
 
 PROTOCOL_VERSION = 1

@@ -51,3 +51,10 @@ class Verdict:
         """One flat document: the details stand beside the common fields."""
         document = asdict(self)
         return plain(document.pop("details") | document)
+
+
+class Halt(Exception):
+    """The study ends before any held-out item is opened."""
+
+    def __init__(self, outcome: Outcome, reason: str, finding: Finding) -> None:
+        self.verdict = Verdict(outcome, reason, [finding.id], [finding])

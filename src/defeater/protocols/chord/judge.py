@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from defeater.protocols.chord.evidence import climb, evidence
 from defeater.protocols.chord.stored import Stored
-from defeater.protocols.common.choices import Halt
 from defeater.record.measurement import weakest_proof
 from defeater.record.record import Record
 from defeater.rules.gates import judge as gates
 from defeater.rules.gates.wording import WITHHELD, with_term
-from defeater.rules.verdict import Outcome, Verdict
+from defeater.rules.verdict import Halt, Outcome, Verdict
 
 
 def judge(record: Record) -> Verdict:

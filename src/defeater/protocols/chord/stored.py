@@ -9,14 +9,14 @@ import numpy as np
 
 from defeater.protocols.chord.discovery import Candidate, Discovery
 from defeater.protocols.common import choices
-from defeater.protocols.common.choices import Halt, dose_arm, rise
+from defeater.protocols.common.choices import dose_arm, rise
 from defeater.protocols.common.design import reference_halves
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
 from defeater.rules.gates.behaviour import does_task
 from defeater.rules.gates.doses import undamaged
 from defeater.rules.gates.evidence import Behaviour
-from defeater.rules.verdict import Outcome
+from defeater.rules.verdict import Halt, Outcome
 from defeater.study.chord import ChordStudy
 from defeater.study.chord.items import flags, opposed
 from defeater.study.item import Item

@@ -9,7 +9,7 @@ from defeater.record.record import Step
 from defeater.rules.controls import draw_controls
 from defeater.rules.effects import Cells
 from defeater.rules.steering import admissible
-from defeater.rules.verdict import Finding, Outcome, Result, Verdict
+from defeater.rules.verdict import Finding, Halt, Outcome, Result
 from defeater.study.item import Item
 from defeater.study.rule import Rule
 
@@ -17,13 +17,6 @@ MAX_UNEXPLAINED = 0.5
 MAX_ROUNDING = 0.5  # past this, the edit that lands is more noise than feature
 # The positive control has doses of its own: it tests the harness, whatever the study declares for the feature.
 POSITIVE_DOSES = (0.05, 0.2, 0.8)
-
-
-class Halt(Exception):
-    """The study ends before any held-out item is opened."""
-
-    def __init__(self, outcome: Outcome, reason: str, finding: Finding) -> None:
-        self.verdict = Verdict(outcome, reason, [finding.id], [finding])
 
 
 def not_finite(what: str) -> Halt:

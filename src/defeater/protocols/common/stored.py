@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from defeater.protocols.common import design
-from defeater.protocols.common.choices import Halt, rise
+from defeater.protocols.common.choices import rise
 from defeater.record.measurement import Measurement, read_measurement
 from defeater.record.record import Record
 from defeater.rules.effects import Cells
 from defeater.rules.steering import identify
-from defeater.rules.verdict import Verdict
+from defeater.rules.verdict import Halt, Verdict
 from defeater.study.audit import AuditStudy
 from defeater.study.item import Item
 from defeater.study.steering import SteeringStudy

@@ -9,7 +9,7 @@ import numpy as np
 
 from defeater.backends.interface import UNSTEERED
 from defeater.protocols.common import design
-from defeater.protocols.common.choices import Halt, not_finite, rise
+from defeater.protocols.common.choices import not_finite, rise
 from defeater.protocols.running.session import Session
 from defeater.protocols.steering.conduct import Run, calibrate
 from defeater.protocols.steering.stored import Stored
@@ -18,7 +18,7 @@ from defeater.rules.bounds import mean_bound, unit_table
 from defeater.rules.effects import Effects, MeasuredArm
 from defeater.rules.sizing import Design, forecast
 from defeater.rules.steering import admissible, non_finite
-from defeater.rules.verdict import Result
+from defeater.rules.verdict import Halt, Result
 from defeater.study.base import HELD_OUT
 from defeater.study.item import Item
 

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from defeater.protocols.common.choices import Halt
 from defeater.protocols.structure.stored import Stored
 from defeater.record.record import Record
 from defeater.rules import structure
 from defeater.rules.gates.trial import non_finite
-from defeater.rules.verdict import Outcome, Verdict
+from defeater.rules.verdict import Halt, Outcome, Verdict
 from defeater.study.chord.items import figures
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from defeater.backends.interface import Activations, Arm, Clamp
-from defeater.protocols.common.choices import Halt, checked_site, not_finite
+from defeater.protocols.common.choices import checked_site, not_finite
 from defeater.record.measurement import read_measurement
 from defeater.record.record import Record
-from defeater.rules.verdict import Finding, Outcome, Result
+from defeater.rules.verdict import Finding, Halt, Outcome, Result
 from defeater.study.chord.items import cell, flags
 from defeater.study.item import Item
 from defeater.study.structure import StructureStudy
