@@ -56,6 +56,17 @@ def test_every_depth_of_site_equals_hooks(lm, site, positions):
     )
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
+def test_a_prefix_that_is_nearly_the_whole_prompt_equals_hooks(build, architecture):
+    lm = build(architecture)
+    prompts = ["".join(f" {word}" for word in (2 * tiny.WORDS)[start:110]) for start in (0, 9)]
+    job = prompts, by_hand.blocks(lm.model)[1], vectors(2), "last"
+
+    assert_allclose(
+        lm.sweep(*job, answers=ANSWERS[:2]), by_hand.sweep(lm.model, lm.tokenizer, *job, ANSWERS[:2]), **CLOSE
+    )
+
+
 @settings(derandomize=True, max_examples=15, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     lengths=st.lists(st.integers(2, 12), min_size=1, max_size=4),
