@@ -166,3 +166,9 @@ def test_every_template_is_a_valid_study_with_separate_splits(template, tmp_path
 
     items.refuse_overlap(splits)
     assert splits["test"]
+
+
+def test_the_fence_of_a_table_pasted_from_markdown_is_no_item(tmp_path):
+    (tmp_path / "items.csv").write_text("```csv\nprompt,target\nThe cat sat on the, mat\n```\n")
+
+    assert [item.prompt for item in items.read_items("items.csv", "test", tmp_path)] == ["The cat sat on the"]

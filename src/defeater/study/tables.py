@@ -15,6 +15,7 @@ _ENCODINGS = "utf-8", "utf-16le", "utf-16be", "windows-1252"
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_ROWS = 20
+_FENCE = "```"  # closes a table that was pasted from Markdown; the one that opens it is a title row
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -112,9 +113,8 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
     try:
         for cells in reader:
             line = start + reader.line_num
-            if not any(cell.strip() for cell in cells) or (
-                header[0] in column_name(cells[0]) and _names(cells) == header
-            ):
+            blank = not any(cell.strip() for cell in cells) or cells == [_FENCE]
+            if blank or (header[0] in column_name(cells[0]) and _names(cells) == header):
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
