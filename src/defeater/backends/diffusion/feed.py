@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +12,6 @@ from defeater.errors import InputError
 from defeater.sae.family import Fill
 from defeater.study.corpus import Diet
 from defeater.study.item import Item
-
-if TYPE_CHECKING:
-    pass
 
 _PICTURES_AT_ONCE = 8
 _MOST_PROMPTS = 100_000

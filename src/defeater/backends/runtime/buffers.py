@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from defeater.backends.runtime.memory import free_bytes
 from defeater.errors import InputError
 from defeater.sae.family import Member
-
-if TYPE_CHECKING:
-    pass
 
 
 def refuse_too_large(members: Sequence[Member], checking: Sequence[Tensor]) -> None:

@@ -1,22 +1,15 @@
 """What follows from a steering study's declaration alone: its defaults, and where collateral is read."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-from defeater.errors import InputError
-from defeater.study.item import Item
-from defeater.study.language import Contrast
-from defeater.study.model import Metric
-from defeater.study.rule import Rule
-from defeater.study.steering import Controls, Steer
-
-if TYPE_CHECKING:
-    pass
 
 from defeater.backends.interface import Damage
-from defeater.study.language import TextMetric
-from defeater.study.model import ModelSpec
+from defeater.errors import InputError
+from defeater.study.item import Item
+from defeater.study.language import Contrast, TextMetric
+from defeater.study.model import Metric, ModelSpec
 from defeater.study.positions import Span
+from defeater.study.rule import Rule
+from defeater.study.steering import Controls, Steer
 
 REFERENCE_SEEDS = 2  # the first of the seeds, under which densities are counted
 

@@ -1,7 +1,6 @@
 """The positive control, which tests the harness whatever the study claims."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,6 @@ from defeater.study.model import Metric
 from defeater.study.positions import surveyed
 from defeater.study.steering import Controls, Steer
 from defeater.study.vectors import read_direction
-
-if TYPE_CHECKING:
-    pass
 
 
 def positive_direction(

@@ -1,4 +1,4 @@
-"""The one selector: it ranks latents on discovery items, and says what each fires on."""
+"""The one selector: it ranks latents on discovery items."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -62,7 +62,8 @@ def select(
     if by_token:
         return choose(sae, observed, items, rule, None, shown)
     if rule.words:
-        values = [float(bool(any_of(rule.words).search(item.prompt))) for item in items]
+        pattern = any_of(rule.words)
+        values = [float(bool(pattern.search(item.prompt))) for item in items]
     if not rule.score:
         return choose(sae, observed, items, rule, np.array(values), shown)
     if metric is None:

@@ -1,7 +1,5 @@
 """What freezing refuses in a steering study, so that nothing bad is first met in mid-run."""
 
-from typing import TYPE_CHECKING
-
 from defeater.errors import InputError, blaming
 from defeater.protocols.common import design
 from defeater.protocols.common.checks import check_items, check_latents, check_positive, check_site, check_size
@@ -11,9 +9,6 @@ from defeater.study.item import Item
 from defeater.study.items import refuse_overlap
 from defeater.study.steering import SteeringStudy
 from defeater.study.vectors import read_direction
-
-if TYPE_CHECKING:
-    pass
 
 
 def check(bench: Bench, items: dict[str, list[Item]], binding: bool) -> SteeringStudy:

@@ -10,6 +10,7 @@ from defeater.record.measurement import Measurement, is_measured, read_measureme
 from defeater.record.record import Record
 from defeater.rules import steering
 from defeater.rules.verdict import Verdict
+from defeater.study.item import Item
 
 _NOTABLE_ROUNDING = 0.05
 _SHOWN_ITEMS = 3
@@ -19,11 +20,12 @@ def judge(record: Record) -> Verdict:
     stored = Stored(record)
     if halted := stored.halted():
         return halted
-    study, chosen, blocks = stored.study, record.sealed().choices, stored.blocks()
+    seal = record.sealed()
+    study, chosen, blocks, items = stored.study, seal.choices, stored.blocks(), record.held_out(seal)
     effects = stored.effects(blocks)
     whole = len(effects.controls) == study.controls.count or steering.is_settled(effects, study.rule)
-    same_items = all(block.items == [item.id for item in record.held_out(record.sealed())] for block in blocks)
-    if not (whole and same_items):
+    ids = [item.id for item in items]
+    if not (whole and all(block.items == ids for block in blocks)):
         raise ChangedError("its arms or its items are not those that the protocol gives", RESTORE, record.folder)
 
     verdict, unit = steering.judge(effects, study.rule), record.read("unit")
@@ -42,14 +44,14 @@ def judge(record: Record) -> Verdict:
         },
         "dose": chosen["dose"],
         "engine": weakest_proof(record),
-        "continuations": _continuations(record, blocks[0]) if study.model.kind == "language" else [],
+        "continuations": _continuations(record, blocks[0], items) if study.model.kind == "language" else [],
     }
     return replace(verdict, notes=notes, details=verdict.details | details)
 
 
-def _continuations(record: Record, scored: Measurement) -> list[dict[str, Any]]:
+def _continuations(record: Record, scored: Measurement, items: list[Item]) -> list[dict[str, Any]]:
     """The first items at the first seed, whatever they show."""
     shown = read_measurement(record, "continuations") if is_measured(record, "continuations") else scored
-    items = record.held_out(record.sealed())[:_SHOWN_ITEMS]
     plain, steered = shown.of("exhibit", "unsteered"), shown.of("exhibit", "feature")
-    return [{"prompt": item.prompt, "unsteered": plain[n, 0], "steered": steered[n, 0]} for n, item in enumerate(items)]
+    first = items[:_SHOWN_ITEMS]
+    return [{"prompt": item.prompt, "unsteered": plain[n, 0], "steered": steered[n, 0]} for n, item in enumerate(first)]
